@@ -1,0 +1,128 @@
+"""The one interface that every transport gives: a fabric that joins the ranks, and groups of ranks on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+REDUCE_OPS = ("sum", "avg", "prod", "min", "max", "and", "or")
+
+Counts = Sequence[Sequence[int]]
+"""`counts[i][m]` is how many elements of the i-th tensor of a call belong to member m."""
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """One communication call of one rank, as `record` shows it."""
+
+    op: str
+    nbytes: int  # of this rank's input; for a receive, of what arrived
+    transport: str
+    seconds: float
+    start: float = 0.0  # on the clock of time.perf_counter
+    waited: float = 0.0  # the part of `seconds` spent waiting for peers, where the transport can tell
+
+
+class Group(ABC):
+    """Some ranks in a fixed order, as one of them sees it. Members are counted from 0 in that order.
+
+    Tensors are plain and contiguous, and autograd does not see the calls. A call on a list is one call, whatever mix
+    of dtypes it holds. An output may be the very tensor that is its input, but may not overlap it otherwise.
+
+    The members compare each call: its name, op, root, scale, dtypes, counts, the shapes that must agree, and `note`.
+    `note` is a plain value with a stable `repr` (strings, numbers, tuples of them) for whatever else must agree, such
+    as a dim or a global shape. A disagreement is a CollectiveError on every member.
+
+    Each call appends one Event to every list in `fabric.logs`. A group of one only copies, and logs nothing.
+    """
+
+    def __init__(self, fabric: "Fabric", ranks: tuple[int, ...]) -> None:
+        self.fabric = fabric
+        self.ranks = ranks
+        self.size = len(ranks)
+        self.index = ranks.index(fabric.rank)
+
+    @abstractmethod
+    def all_reduce(
+        self, xs: Sequence[Tensor], outs: Sequence[Tensor], op: str = "sum", scale: float = 1.0, note: Hashable = None
+    ) -> None:
+        """Writes `scale * op(every member's xs[i])` to `outs[i]`, with the same bits on every member."""
+
+    @abstractmethod
+    def reduce_scatter(
+        self,
+        xs: Sequence[Tensor],
+        outs: Sequence[Tensor],
+        counts: Counts,
+        op: str = "sum",
+        scale: float = 1.0,
+        note: Hashable = None,
+    ) -> None:
+        """Reads `xs[i]` as the members' shares one after another, and reduces this member's share into `outs[i]`."""
+
+    @abstractmethod
+    def all_gather(self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None) -> None:
+        """Fills `outs[i]` with the members' `xs[i]`, one after another."""
+
+    @abstractmethod
+    def all_to_all(
+        self, x: Tensor, out: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int], note: Hashable = None
+    ) -> None:
+        """Sends the m-th share of `x` to member m, and fills the m-th share of `out` with what member m sent."""
+
+    @abstractmethod
+    def broadcast(self, xs: Sequence[Tensor], src: int, note: Hashable = None) -> None:
+        """Overwrites `xs` with member `src`'s."""
+
+    @abstractmethod
+    def barrier(self, note: Hashable = None) -> None:
+        """Returns once every member has called it."""
+
+    @abstractmethod
+    def exchange(self, data: bytes, name: str, note: Hashable = None) -> list[bytes]:
+        """Gives every member's bytes, of any lengths. `name` is the call's name in errors and logs."""
+
+    @abstractmethod
+    def send(self, header: bytes, xs: Sequence[Tensor], dst: int) -> None:
+        """Sends one message. `xs` may be changed once it returns. Two members may send to each other first."""
+
+    @abstractmethod
+    def recv(self, src: int, allocate: Callable[[bytes], Sequence[Tensor]]) -> None:
+        """Takes the next message from `src` on this group, into the tensors that `allocate` makes from its header."""
+
+    def overlaps(self, device: torch.device) -> bool:
+        """Whether `start_all_gather` runs beside computation for tensors on `device`."""
+        return False
+
+    def start_all_gather(
+        self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None
+    ) -> Callable[[], None]:
+        """Begins an `all_gather`, and gives the function to call before `outs` are read."""
+        self.all_gather(xs, outs, counts, note)
+        return lambda: None
+
+
+class Fabric(ABC):
+    """One rank's connection to all the ranks of its job."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+        self.logs: list[list[Event]] = []
+        self._groups: dict[tuple[int, ...], Group] = {}
+
+    def group(self, ranks: tuple[int, ...]) -> Group:
+        """The group of `ranks`, which include this one. Ranks outside it take no part in making it."""
+        group = self._groups.get(ranks)
+        if group is None:
+            group = self._groups[ranks] = self._make_group(ranks)
+        return group
+
+    @abstractmethod
+    def _make_group(self, ranks: tuple[int, ...]) -> Group: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Delivers what is still queued and leaves the job."""
