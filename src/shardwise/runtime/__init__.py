@@ -1,0 +1,6 @@
+"""Starting ranks, and what each of them knows about its job."""
+
+from shardwise.runtime.simulation import simulate
+from shardwise.runtime.world import init, rank, record, world_size
+
+__all__ = ["init", "rank", "record", "simulate", "world_size"]

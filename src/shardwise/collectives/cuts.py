@@ -1,0 +1,112 @@
+"""How a tensor is cut among the members of a group, and how its pieces lie in a transport's buffer."""
+
+import functools
+import math
+import operator
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardwise.collectives.operands import dense
+from shardwise.transport.group import Group
+
+Shape = tuple[int, ...]
+Lengths = tuple[int, ...]
+
+
+class Cut:
+    """A shape, cut along `dim` into one piece for each member. A transport holds the pieces one after another."""
+
+    def __init__(self, shape: Shape, dim: int, lengths: Lengths) -> None:
+        before, after = tuple(shape[:dim]), tuple(shape[dim + 1 :])
+        self.dim = dim
+        self.lengths = lengths
+        self.whole = (*before, sum(lengths), *after)
+        self.pieces = tuple((*before, length, *after) for length in lengths)
+        self.counts = tuple(map(math.prod, self.pieces))
+        self.in_order = math.prod(before) == 1 or len(lengths) == 1  # whether the whole already lies that way
+        self.note = f"{list(self.whole)} cut on dim {dim} into {list(lengths)}"
+
+    def packed(self, whole: Tensor) -> Tensor:
+        """The pieces of `whole`, one after another."""
+        if self.in_order:
+            return dense(whole)
+        buffer = whole.new_empty(self.whole)
+        for stored, piece in self._pairs(buffer, whole):
+            stored.copy_(piece)
+        return buffer
+
+    def landing(self, whole: Tensor) -> Tensor:
+        """Where a transport should put the pieces of the dense tensor `whole`. Call `unpack` afterwards."""
+        return whole if self.in_order else whole.new_empty(self.whole)
+
+    def unpack(self, buffer: Tensor, whole: Tensor) -> None:
+        if buffer is not whole:
+            for stored, piece in self._pairs(buffer, whole):
+                piece.copy_(stored)
+
+    def _pairs(self, buffer: Tensor, whole: Tensor) -> list[tuple[Tensor, Tensor]]:
+        stored, pieces = buffer.view(-1).split_with_sizes(self.counts), whole.split_with_sizes(self.lengths, self.dim)
+        return [(flat.view(piece.shape), piece) for flat, piece in zip(stored, pieces, strict=True)]
+
+
+cut = functools.lru_cache(maxsize=4096)(Cut)
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def scattering(shape: Shape, dim: int, members: int, sizes: Lengths | None = None, role: str = "dim") -> Cut:
+    """The cut of a whole tensor: into `sizes`, or as torch.chunk cuts, with empty pieces at the end."""
+    dim = checked_dim(dim, len(shape), role)
+    length = shape[dim]
+    if sizes is None:
+        step = -(-length // members)
+        sizes = tuple(max(0, min(step, length - member * step)) for member in range(members))
+    elif sum(sizes) != length:
+        raise ValueError(f"sizes {list(sizes)} add up to {sum(sizes)}, but dim {dim} of x has length {length}.")
+    return cut(shape, dim, sizes)
+
+
+def checked_dim(dim: int, ndim: int, role: str = "dim") -> int:
+    if not isinstance(dim, int):
+        raise TypeError(f"{role} must be an integer, not {dim!r}.")
+    if not -ndim <= dim < ndim:
+        raise ValueError(f"{role} is {dim}, but x has {ndim} dims.")
+    return dim % ndim
+
+
+def checked_sizes(sizes: Any, members: int) -> Lengths:
+    try:
+        lengths = tuple(map(operator.index, sizes))
+    except TypeError:
+        raise TypeError(f"sizes is a list of integers, one length for each rank, not {sizes!r}.") from None
+    if len(lengths) != members or min(lengths) < 0:
+        raise ValueError(f"sizes needs a length of 0 or more for each of the {members} ranks, not {list(lengths)}.")
+    return lengths
+
+
+def sizes_for_each(sizes: Any, tensors: int, members: int) -> Sequence[Lengths | None]:
+    """Reads `sizes`, which is either the ranks' lengths for all the tensors or a list of them for each tensor."""
+    if sizes is None:
+        return [None] * tensors
+    if not (isinstance(sizes, list | tuple) and all(isinstance(item, list | tuple) for item in sizes)):
+        return [checked_sizes(sizes, members)] * tensors
+    if len(sizes) != tensors:
+        raise ValueError(f"sizes has {len(sizes)} lists of lengths for {tensors} tensors. Give one for each.")
+    return [checked_sizes(item, members) for item in sizes]
+
+
+def ask_lengths(group: Group, mine: Sequence[int], op: str, note: str) -> list[Lengths]:
+    """For each of this member's lengths, every member's."""
+    if group.size == 1:
+        return [(length,) for length in mine]
+    layout = f"<{len(mine)}q"
+    answers = group.exchange(struct.pack(layout, *mine), f"{op}_lengths", note)
+    return list(zip(*(struct.unpack(layout, answer) for answer in answers), strict=True))
+
+
+def outline(x: Tensor, dim: int) -> str:
+    """`float32[3, *]`: what the members must agree on when their lengths along `dim` are free."""
+    lengths = ["*" if index == dim else str(length) for index, length in enumerate(x.shape or (1,))]
+    return f"{str(x.dtype).removeprefix('torch.')}[{', '.join(lengths)}]"

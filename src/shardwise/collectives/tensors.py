@@ -1,0 +1,265 @@
+"""The collectives on tensors. Each stands beside its transpose, which is its backward."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.collectives import cuts
+from shardwise.collectives.cuts import Cut
+from shardwise.collectives.groups import GroupLike, member, resolve
+from shardwise.collectives.operands import (
+    Tensors,
+    buckets,
+    bump_version,
+    check_tensor,
+    complete,
+    dense,
+    is_direct,
+    list_note,
+    listed,
+    takes_directly,
+)
+from shardwise.transport.group import REDUCE_OPS, Group
+
+Sizes = Sequence[int] | Sequence[Sequence[int]] | None
+
+
+def all_reduce(
+    x: Tensors,
+    op: str = "sum",
+    *,
+    scale: float = 1.0,
+    group: GroupLike = None,
+    out: Tensors | None = None,
+    bucket_mb: float | None = None,
+) -> Tensors:
+    """Gives every rank `scale * op(all the ranks' x)`. `x` is a tensor, or a list that is fused into buckets."""
+    members = resolve(group)
+    if is_direct(x) and (out is x or takes_directly(out, x, x.shape)):
+        _check_reduction(x.dtype, op, scale)
+        members.all_reduce((x,), (out,), op, scale)
+        bump_version(out)
+        return out
+
+    xs = listed(x)
+    for tensor in xs:
+        _check_reduction(tensor.dtype, op, scale)
+    fused = list(buckets([tensor.nbytes for tensor in xs], bucket_mb))
+
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        for bucket in fused:
+            inputs = [dense(tensor) for tensor in xs[bucket]]
+            members.all_reduce(inputs, outs[bucket], op, scale, list_note(None, bucket, len(xs)))
+
+    def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
+        _check_linear("all_reduce", op)
+        return all_reduce(grads, op, scale=scale, group=members, bucket_mb=bucket_mb)
+
+    return complete(x, xs, out, [tensor.shape for tensor in xs], run, transpose)
+
+
+def reduce_scatter(
+    x: Tensors,
+    op: str = "sum",
+    *,
+    dim: int = 0,
+    sizes: Sizes = None,
+    scale: float = 1.0,
+    group: GroupLike = None,
+    out: Tensors | None = None,
+    bucket_mb: float | None = None,
+) -> Tensors:
+    """Reduces as `all_reduce` does, and gives each rank its piece along `dim`: `sizes[rank]` long, or torch.chunk's."""
+    members = resolve(group)
+    if sizes is None and is_direct(x):
+        cut = cuts.scattering(x.shape, dim, members.size)
+        if cut.in_order and takes_directly(out, x, cut.pieces[members.index]):
+            _check_reduction(x.dtype, op, scale)
+            members.reduce_scatter((x,), (out,), (cut.counts,), op, scale, cut.note)
+            bump_version(out)
+            return out
+
+    xs = listed(x)
+    for tensor in xs:
+        _check_reduction(tensor.dtype, op, scale)
+    given = cuts.sizes_for_each(sizes, len(xs), members.size)
+    plan = [cuts.scattering(tensor.shape, dim, members.size, each) for tensor, each in zip(xs, given, strict=True)]
+    fused = list(buckets([tensor.nbytes for tensor in xs], bucket_mb))
+
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        for bucket in fused:
+            inputs = [cut.packed(tensor) for cut, tensor in zip(plan[bucket], xs[bucket], strict=True)]
+            counts = [cut.counts for cut in plan[bucket]]
+            members.reduce_scatter(inputs, outs[bucket], counts, op, scale, _note(plan, bucket))
+
+    def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
+        _check_linear("reduce_scatter", op)
+        factor = scale / members.size if op == "avg" else scale
+        scaled = grads if factor == 1 else [grad * factor for grad in grads]
+        lengths = [plan[place].lengths for place in places]
+        return all_gather(scaled, dim=dim, sizes=lengths, group=members, bucket_mb=bucket_mb)
+
+    return complete(x, xs, out, [cut.pieces[members.index] for cut in plan], run, transpose)
+
+
+def all_gather(
+    x: Tensors,
+    *,
+    dim: int = 0,
+    sizes: Sizes = None,
+    group: GroupLike = None,
+    out: Tensors | None = None,
+    bucket_mb: float | None = None,
+) -> Tensors:
+    """Joins the ranks' `x` along `dim`. Their lengths may differ; giving them as `sizes` saves asking for them."""
+    members = resolve(group)
+    xs = listed(x)
+    plan = _gathering(xs, dim, sizes, members)
+    fused = list(buckets([max(cut.counts) * tensor.itemsize for cut, tensor in zip(plan, xs, strict=True)], bucket_mb))
+    shapes = [tensor.shape for tensor in xs]
+
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        for bucket in fused:
+            landings = [cut.landing(whole) for cut, whole in zip(plan[bucket], outs[bucket], strict=True)]
+            counts = [cut.counts for cut in plan[bucket]]
+            members.all_gather([dense(tensor) for tensor in xs[bucket]], landings, counts, _note(plan, bucket))
+            for cut, landing, whole in zip(plan[bucket], landings, outs[bucket], strict=True):
+                cut.unpack(landing, whole)
+
+    def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
+        lengths = [plan[place].lengths for place in places]
+        pieces = reduce_scatter(grads, dim=dim, sizes=lengths, group=members, bucket_mb=bucket_mb)
+        return [piece.view(shapes[place]) for place, piece in zip(places, pieces, strict=True)]
+
+    return complete(x, xs, out, [cut.whole for cut in plan], run, transpose)
+
+
+def all_to_all(
+    x: Tensor, *, scatter_dim: int = 0, gather_dim: int = 0, group: GroupLike = None, out: Tensor | None = None
+) -> Tensor:
+    """Cuts `x` along `scatter_dim`, sends piece i to rank i, and joins the pieces that arrive along `gather_dim`."""
+    members = resolve(group)
+    check_tensor(x)
+    sent = cuts.scattering(x.shape, scatter_dim, members.size, None, "scatter_dim")
+    gather_dim = cuts.checked_dim(gather_dim, x.ndim, "gather_dim")
+    note = f"scatter_dim={sent.dim}, gather_dim={gather_dim}"
+    [lengths] = cuts.ask_lengths(members, [x.shape[gather_dim]], "all_to_all", f"{cuts.outline(x, gather_dim)}, {note}")
+    if sent.dim == gather_dim:
+        lengths = tuple(cuts.scattering((length,), 0, members.size).lengths[members.index] for length in lengths)
+    return _exchange(x, sent, cuts.cut(sent.pieces[members.index], gather_dim, lengths), members, note, out)
+
+
+def _exchange(x: Tensor, sent: Cut, received: Cut, members: Group, note: str, out: Tensor | None = None) -> Tensor:
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        landing = received.landing(outs[0])
+        members.all_to_all(sent.packed(xs[0]), landing, sent.counts, received.counts, note)
+        received.unpack(landing, outs[0])
+
+    def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
+        return [_exchange(grads[0], received, sent, members, f"the backward of {note}")]
+
+    return complete(x, [x], out, [received.whole], run, transpose)
+
+
+def broadcast(x: Tensor, src: int = 0, *, group: GroupLike = None, out: Tensor | None = None) -> Tensor:
+    """Gives every rank the `x` of rank `src`. The others' `x` only says what shape and dtype to expect."""
+    members = resolve(group)
+    src = member(members, src, "src")
+
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        if members.index == src and outs[0] is not xs[0]:
+            outs[0].copy_(xs[0])
+        members.broadcast(outs, src)
+
+    def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
+        total = all_reduce(grads[0], group=members)
+        return [torch.where(torch.tensor(members.index == src, device=total.device), total, 0)]
+
+    return complete(x, [check_tensor(x)], out, [x.shape], run, transpose)
+
+
+def permute(x: Tensor, pairs: Sequence[Sequence[int]], *, group: GroupLike = None) -> Tensor:
+    """Sends `x` along each (source, target) pair. A rank that is nobody's target gets zeros."""
+    members = resolve(group)
+    routes = _checked_pairs(pairs, members)
+    count = check_tensor(x).numel()
+    sends = [count if (members.index, peer) in routes else 0 for peer in range(members.size)]
+    receives = [count if (peer, members.index) in routes else 0 for peer in range(members.size)]
+    note = f"permute of {list(x.shape)} along {sorted(routes)}"
+
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        nothing = xs[0].new_empty(0)
+        source, target = dense(xs[0]) if any(sends) else nothing, outs[0] if any(receives) else nothing
+        members.all_to_all(source, target, sends, receives, note)
+        if target is nothing:
+            outs[0].zero_()
+
+    def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
+        return [permute(grads[0], [(target, source) for source, target in routes], group=members)]
+
+    return complete(x, [x], None, [x.shape], run, transpose)
+
+
+def _gathering(xs: Sequence[Tensor], dim: int, sizes: Sizes, members: Group) -> list[Cut]:
+    shapes = [tensor.shape or (1,) for tensor in xs]  # 0-dim tensors are gathered into a vector
+    dims = [cuts.checked_dim(dim, len(shape)) for shape in shapes]
+    mine = [shape[each] for shape, each in zip(shapes, dims, strict=True)]
+    if sizes is None:
+        note = ", ".join(map(cuts.outline, xs, dims))
+        lengths: Sequence[Any] = cuts.ask_lengths(members, mine, "all_gather", note)
+    else:
+        lengths = cuts.sizes_for_each(sizes, len(xs), members.size)
+    for length, each in zip(mine, lengths, strict=True):
+        if each[members.index] != length:
+            raise ValueError(f"sizes is {list(each)}, but the piece of member {members.index} has length {length}.")
+    return list(map(cuts.cut, shapes, dims, lengths))
+
+
+def _note(plan: Sequence[Cut], bucket: slice) -> str | None:
+    return list_note("; ".join(cut.note for cut in plan[bucket]), bucket, len(plan))
+
+
+def _checked_pairs(pairs: Any, members: Group) -> set[tuple[int, int]]:
+    try:
+        routes = [(member(members, a, "A source"), member(members, b, "A target")) for a, b in map(_pair, pairs)]
+    except TypeError:
+        raise TypeError(
+            f"pairs is a list of (source, target) ranks, such as [(0, 1), (1, 0)], not {pairs!r}."
+        ) from None
+    if any(len(set(ends)) != len(routes) for ends in zip(*routes, strict=True)):
+        raise ValueError(f"A rank may be a source once and a target once, but pairs is {routes}.")
+    return set(routes)
+
+
+def _pair(pair: Sequence[int]) -> Sequence[int]:
+    if len(pair) != 2:
+        raise ValueError(f"Each of pairs is (source, target), not {pair!r}.")
+    return pair
+
+
+def _check_reduction(dtype: torch.dtype, op: str, scale: float) -> None:
+    if op == "sum" and type(scale) is float and scale == 1:
+        return
+    if op not in REDUCE_OPS:
+        raise ValueError(f"op is one of {', '.join(REDUCE_OPS)}, not {op!r}.")
+    if not isinstance(scale, numbers.Real):
+        raise TypeError(f"scale must be a real number, not {scale!r}.")
+    exact = not (dtype.is_floating_point or dtype.is_complex)
+    if exact and (op == "avg" or scale % 1 or (dtype is torch.bool and scale != 1)):
+        asked = "An average" if op == "avg" else f"A result scaled by {scale}"
+        raise TypeError(f"{asked} does not fit in {dtype}. Convert x to a floating-point dtype first.")
+    if op in ("and", "or") and not exact:
+        raise TypeError(f"The op {op!r} takes bool or integer tensors, not {dtype}.")
+    if op in ("min", "max") and dtype.is_complex:
+        raise TypeError(f"Complex numbers have no order, so the op {op!r} does not take {dtype}.")
+
+
+def _check_linear(name: str, op: str) -> None:
+    if op not in ("sum", "avg"):
+        raise ValueError(
+            f"{name} with op={op!r} has no backward, since only sum and avg are linear. "
+            "Pass x.detach(), or all_gather x and reduce it yourself."
+        )

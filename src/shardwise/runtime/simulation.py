@@ -1,0 +1,114 @@
+"""Runs every rank of a job inside this process."""
+
+import copy
+import ctypes
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from shardwise.errors import RankError
+from shardwise.runtime import world
+from shardwise.runtime.ambient import Ambient
+from shardwise.transport.simulated import Simulation
+
+Result = TypeVar("Result")
+
+_UNWIND_SECONDS = 5.0
+
+
+def simulate(fn: Callable[..., Result], args: Sequence[Any] = (), *, ranks: int) -> list[Result]:
+    """Runs `fn(rank, *args)` once for each rank, inside this process, and returns the results in rank order.
+
+    The ranks take turns, so a run is deterministic and a debugger works. Each rank has its own deep copy of `args` and
+    its own random state, which starts as the caller's. What `fn` closes over is shared. The first rank to fail ends
+    the job with a RankError.
+    """
+    world.check_ranks(ranks)
+    check_call(fn, args)
+    copies = [_copy(args) for _ in range(ranks)]
+    results: list[Any] = [None] * ranks
+    failures: list[tuple[int, BaseException]] = []
+    if torch.cuda.is_available():
+        torch.cuda.init()  # or its generators would come to life inside one rank, and be shared
+    callers = Ambient()
+    simulation = Simulation(ranks, save=lambda: Ambient().restore)
+
+    def run(rank: int, start: Ambient) -> None:
+        try:
+            if simulation.begin(rank):
+                start.restore()
+                world.enter_simulated(simulation.fabrics[rank])
+                with torch.autograd.set_multithreading_enabled(False):  # backward must stay on this rank's thread
+                    results[rank] = fn(rank, *copies[rank])
+        except BaseException as error:
+            if not is_clean_exit(error):
+                failures.append((rank, error))
+                simulation.fail(rank, fate_of(error))
+        finally:
+            simulation.end(rank)
+
+    threads = [
+        threading.Thread(target=run, args=(rank, Ambient(copy_filters=True)), name=f"rank {rank}", daemon=True)
+        for rank in range(ranks)
+    ]
+    try:
+        _run_threads(simulation, threads)
+    finally:
+        callers.restore()
+    if failures:
+        rank, error = failures[0]
+        raise RankError(f"Rank {rank} failed:\n\n{describe(error)}", rank) from error
+    return results
+
+
+def check_call(fn: Callable[..., Any], args: Sequence[Any]) -> None:
+    if not callable(fn):
+        raise TypeError(f"The ranks need a function to run, not {fn!r}. Pass the function without calling it.")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a tuple of arguments, not a {type(args).__name__}. Write one argument as args=(x,).")
+
+
+def is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0)
+
+
+def fate_of(error: BaseException) -> str:
+    """How the peers of a rank that failed go on from "rank 1"."""
+    first_line = traceback.format_exception_only(error)[0].partition("\n")[0]
+    return f"raised {first_line[:200]}"
+
+
+def describe(error: BaseException) -> str:
+    """The traceback of a rank's error, less the frame that caught it."""
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+def _copy(args: Sequence[Any]) -> Sequence[Any]:
+    try:
+        return copy.deepcopy(args)
+    except Exception as error:
+        raise TypeError(
+            f"Each rank needs its own copy of args, which cannot be copied: {error}. "
+            "Make that object inside the function, or let the function close over it."
+        ) from error
+
+
+def _run_threads(simulation: Simulation, threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        thread.start()
+    try:
+        simulation.start()
+        simulation.finished.wait()
+    except BaseException:  # Ctrl-C reaches only the main thread, so pass it on to the rank that is running
+        simulation.fail(simulation.running, "was interrupted")
+        running = ctypes.c_ulong(threads[simulation.running].ident or 0)
+        if not simulation.finished.is_set():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(running, ctypes.py_object(KeyboardInterrupt))
+        simulation.finished.wait(_UNWIND_SECONDS)
+        raise
+    for thread in threads:
+        thread.join()

@@ -1,0 +1,169 @@
+"""The job that this rank belongs to."""
+
+import atexit
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwise.transport.group import Event, Fabric, Group
+from shardwise.transport.simulated import Simulation
+
+
+class World:
+    """One rank's view of its job. Whatever would be a global variable in a process belongs in `state`."""
+
+    def __init__(self, fabric: Fabric, device: torch.device) -> None:
+        self.rank = fabric.rank
+        self.size = fabric.size
+        self.device = device
+        self.fabric = fabric
+        self.state: dict[Any, Any] = {}
+        self.everyone = fabric.group(tuple(range(fabric.size)))
+
+    def group(self, ranks: tuple[int, ...]) -> Group:
+        """The group of `ranks`, which include this one."""
+        return self.fabric.group(ranks)
+
+
+class _Thread(threading.local):
+    world: World | None = None
+
+
+_thread = _Thread()  # the world of a simulated rank
+_world: World | None = None  # the world of this process
+_process_group: Any = None  # the torch.distributed group that `_world` was built on
+_pid = 0  # the process that made `_world`; its forks, such as data loaders, must not close it
+
+
+def current() -> World:
+    """This rank's world, joining the job first if need be."""
+    world = _thread.world
+    if world is not None:
+        return world
+    # A program may set up torch.distributed late, or several times. The world follows it.
+    process_group = dist.group.WORLD
+    if _world is not None and (process_group is _process_group or process_group is None):
+        return _world
+    return _join(None)
+
+
+def init(*, timeout: float | None = None) -> None:
+    """Joins the job that `torchrun` or `shardwise run` started, or adopts the `torch.distributed` group.
+
+    A plain script is a world of one. Any call that needs a world does this itself. `timeout` is the longest that one
+    rank waits for another, in seconds; it counts only in the call that joins.
+    """
+    check_timeout(timeout)
+    if _thread.world is None and _world is None:
+        _join(timeout)
+    current()
+
+
+def rank() -> int:
+    """This rank's number, from 0."""
+    return current().rank
+
+
+def world_size() -> int:
+    """The number of ranks in the job."""
+    return current().size
+
+
+@contextmanager
+def record() -> Iterator[list[Event]]:
+    """Gives a list that fills with this rank's communication calls, those of backward included."""
+    log: list[Event] = []
+    logs = current().fabric.logs
+    logs.append(log)
+    try:
+        yield log
+    finally:
+        logs[:] = [other for other in logs if other is not log]
+
+
+def enter_simulated(fabric: Fabric) -> None:
+    """Makes the calling thread a simulated rank for the rest of its life."""
+    _thread.world = World(fabric, _device(0))
+
+
+def is_simulated() -> bool:
+    """Whether the calling thread is a rank of `simulate`."""
+    return _thread.world is not None
+
+
+def started_as_rank() -> bool:
+    """Whether a launcher started this process as a rank, or the program has set up torch.distributed itself."""
+    return dist.is_initialized() or all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def check_ranks(ranks: int) -> None:
+    if type(ranks) is not int:
+        raise TypeError(f"ranks is the number of ranks, such as ranks=2, not {ranks!r}.")
+    if ranks < 1:
+        raise ValueError(f"A job needs at least one rank, not {ranks}.")
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not isinstance(timeout, int | float):
+        raise TypeError(f"timeout is a number of seconds, not {timeout!r}.")
+    if timeout is not None and not 0 < timeout < 1e9:
+        raise ValueError(f"timeout is a positive number of seconds, or None for the default, not {timeout}.")
+
+
+def _join(timeout: float | None) -> World:
+    global _world, _process_group, _pid
+    _leave()
+    if not started_as_rank():
+        _world = World(Simulation(1).fabrics[0], _device(0))
+        return _world
+
+    from shardwise.transport.connect import connect
+
+    timeout = _timeout_from_environment() if timeout is None else timeout
+    device = _device(int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        # Start-up is no wait for a peer's call: a short timeout must not fail a job whose ranks are slow to import.
+        patience = timedelta(seconds=max(timeout or 0, 1800))
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=patience)
+        atexit.register(_destroy_process_group, os.getpid())
+    _world, _process_group, _pid = World(connect(timeout), device), dist.group.WORLD, os.getpid()
+    atexit.register(_leave)
+    return _world
+
+
+def _leave() -> None:
+    global _process_group, _pid
+    if _world is not None and _pid == os.getpid():
+        _process_group, _pid = None, 0
+        _world.fabric.close()
+
+
+def _destroy_process_group(pid: int) -> None:
+    if pid == os.getpid() and dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _device(local_rank: int | None) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = torch.cuda.current_device() if local_rank is None else local_rank % torch.cuda.device_count()
+    return torch.device("cuda", index)
+
+
+def _timeout_from_environment() -> float | None:
+    text = os.environ.get("SHARDWISE_TIMEOUT")
+    if not text:
+        return None
+    try:
+        check_timeout(float(text))
+    except ValueError:
+        raise ValueError(f"SHARDWISE_TIMEOUT is a positive number of seconds, not {text!r}.") from None
+    return float(text)

@@ -1,0 +1,349 @@
+"""A transport between the threads of one process. One rank runs at a time, and hands over when it must wait.
+
+Since only the rank whose turn it is touches the simulation, nothing here needs a lock of its own.
+"""
+
+import heapq
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import CollectiveError
+from shardwise.transport import calls
+from shardwise.transport.calls import Call, Site, describe
+from shardwise.transport.group import Counts, Event, Fabric, Group
+
+Ranks = tuple[int, ...]
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+}
+
+
+@dataclass
+class _Wait:
+    site: Site
+    missing: set[int]  # the ranks that have yet to act
+    withdraw: Callable[[], object] = lambda: None  # takes the call back if it fails
+
+
+@dataclass
+class _Meeting:
+    """A collective that some members have reached. Both dicts are keyed by world rank."""
+
+    missing: set[int]
+    sites: dict[int, Site] = field(default_factory=dict)
+    offers: dict[int, Any] = field(default_factory=dict)
+
+
+class Simulation:
+    """Decides whose turn it is: always the lowest rank that can go on.
+
+    `save` is called when a rank hands over, and gives the function to call when its turn comes again.
+    """
+
+    def __init__(self, size: int, save: Callable[[], Callable[[], None]] = lambda: lambda: None) -> None:
+        self.fabrics = [SimulatedFabric(self, rank, size) for rank in range(size)]
+        self.meetings: dict[Ranks, _Meeting] = {}
+        self.mail: dict[tuple[Ranks, int, int], deque[tuple[bytes, list[Tensor]]]] = defaultdict(deque)
+        self.finished = threading.Event()
+        self.running = 0
+        self._save = save
+        self._turns = [threading.Semaphore(0) for _ in range(size)]
+        self._ready = list(range(1, size))  # a heap
+        self._waits: dict[int, _Wait] = {}
+        self._errors: dict[int, CollectiveError] = {}
+        self._fates: dict[int, str] = {}
+        self._failed: int | None = None
+
+    def start(self) -> None:
+        self._turns[0].release()
+
+    def begin(self, rank: int) -> bool:
+        """Waits for the rank's first turn. False if the job has failed by then."""
+        self._turns[rank].acquire()
+        return self._failed is None
+
+    def fail(self, rank: int, fate: str) -> None:
+        """Dooms the job: from now on, every call raises."""
+        if self._failed is None:
+            self._fates[rank] = fate
+            self._failed = rank
+
+    def end(self, rank: int) -> None:
+        self._fates.setdefault(rank, "has ended")
+        for waiter, wait in list(self._waits.items()):
+            if error := self._lost_peer(waiter, wait):
+                self.wake(waiter, error)
+        self._pass_turn()
+
+    def wait(self, rank: int, wait: _Wait) -> None:
+        """Lets the others run until one of them wakes `rank`."""
+        self._waits[rank] = wait
+        if error := self._lost_peer(rank, wait):
+            self.wake(rank, error)
+        self.hand_over(rank)
+
+    def hand_over(self, rank: int) -> None:
+        began = time.perf_counter()
+        restore = self._save()
+        self._pass_turn()
+        self._turns[rank].acquire()
+        restore()
+        self.fabrics[rank].waited += time.perf_counter() - began
+        if rank in self._errors:
+            raise self._errors.pop(rank)
+
+    def wake(self, rank: int, error: CollectiveError | None = None) -> None:
+        wait = self._waits.pop(rank, None)
+        if error is not None:
+            self._errors[rank] = CollectiveError(*error.args)  # one each, since an exception collects a traceback
+            if wait is not None:
+                wait.withdraw()
+        heapq.heappush(self._ready, rank)
+
+    def wake_if_at(self, rank: int, call: str, group: Ranks) -> None:
+        wait = self._waits.get(rank)
+        if wait is not None and (wait.site.call, wait.site.group) == (call, group):
+            self.wake(rank)
+
+    def _lost_peer(self, rank: int, wait: _Wait) -> CollectiveError | None:
+        peer = self._failed if self._failed is not None else min(wait.missing & self._fates.keys(), default=None)
+        return None if peer is None else calls.lost_peer(rank, wait.site, peer, self._fates[peer])
+
+    def _pass_turn(self) -> None:
+        if not self._ready and self._waits:
+            sites = {rank: w.site._replace(waits_for=tuple(sorted(w.missing))) for rank, w in self._waits.items()}
+            error = calls.deadlock(sites)
+            for rank in sites:
+                self.wake(rank, error)
+        if self._ready:
+            self.running = heapq.heappop(self._ready)
+            self._turns[self.running].release()
+        else:
+            self.finished.set()
+
+
+class SimulatedFabric(Fabric):
+    def __init__(self, simulation: Simulation, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self.simulation = simulation
+        self.waited = 0.0  # seconds for which other ranks have run
+        self._blocking_sends = False  # for tests: a send returns only once it is received, as it may with NCCL
+
+    def _make_group(self, ranks: Ranks) -> Group:
+        return SimulatedGroup(self, ranks)
+
+    def close(self) -> None:
+        """Messages live in the simulation, so there is nothing left to deliver."""
+
+
+class SimulatedGroup(Group):
+    """The last member to reach a collective carries it out for all."""
+
+    fabric: SimulatedFabric
+
+    def __init__(self, fabric: SimulatedFabric, ranks: Ranks) -> None:
+        super().__init__(fabric, ranks)
+        self._simulation = fabric.simulation
+        self._calls = 0
+
+    def all_reduce(
+        self, xs: Sequence[Tensor], outs: Sequence[Tensor], op: str = "sum", scale: float = 1.0, note: Hashable = None
+    ) -> None:
+        def work(offers: list[Any]) -> None:
+            for i in range(len(xs)):
+                total = _reduce([inputs[i] for inputs, _ in offers], op, scale)
+                for _, outputs in offers:
+                    outputs[i].copy_(total)
+
+        self._meet(describe("all_reduce", xs, op=op, scale=scale, note=note), xs, (_raw(xs), _raw(outs)), work)
+
+    def reduce_scatter(
+        self,
+        xs: Sequence[Tensor],
+        outs: Sequence[Tensor],
+        counts: Counts,
+        op: str = "sum",
+        scale: float = 1.0,
+        note: Hashable = None,
+    ) -> None:
+        def work(offers: list[Any]) -> None:
+            for i in range(len(xs)):
+                total = _reduce([inputs[i] for inputs, _ in offers], op, scale)
+                for (_, outputs), share in zip(offers, total.split(list(counts[i])), strict=True):
+                    _fill(outputs[i], share)
+
+        call = describe("reduce_scatter", xs, op=op, scale=scale, counts=counts, note=note)
+        self._meet(call, xs, (_raw(xs), _raw(outs)), work)
+
+    def all_gather(self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None) -> None:
+        def work(offers: list[Any]) -> None:
+            for i in range(len(xs)):
+                whole = torch.cat([inputs[i].view(n) for (inputs, _), n in zip(offers, counts[i], strict=True)])
+                for _, outputs in offers:
+                    _fill(outputs[i], whole)
+
+        self._meet(describe("all_gather", xs, counts=counts, note=note), xs, (_raw(xs), _raw(outs)), work)
+
+    def all_to_all(
+        self, x: Tensor, out: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int], note: Hashable = None
+    ) -> None:
+        def check(offers: list[Any], sites: dict[int, Site]) -> CollectiveError | None:
+            sends, expects = [offer[2] for offer in offers], [offer[3] for offer in offers]
+            return calls.check_shares(self.ranks, self._calls, sites, sends, expects)
+
+        def work(offers: list[Any]) -> None:
+            shares = [source.split(list(sends)) for source, _, sends, _ in offers]
+            arrivals = [torch.cat(column) for column in zip(*shares, strict=True)]
+            for offer, arrived in zip(offers, arrivals, strict=True):
+                _fill(offer[1], arrived)
+
+        self._meet(
+            describe("all_to_all", [x], note=note), [x], (*_raw([x, out]), send_counts, recv_counts), work, check
+        )
+
+    def broadcast(self, xs: Sequence[Tensor], src: int, note: Hashable = None) -> None:
+        def work(offers: list[Any]) -> None:
+            for targets in offers:
+                for target, source in zip(targets, offers[src], strict=True):
+                    target.copy_(source)
+
+        self._meet(describe("broadcast", xs, root=src, note=note), xs, _raw(xs), work)
+
+    def barrier(self, note: Hashable = None) -> None:
+        self._meet(describe("barrier", note=note), (), None, lambda offers: None)
+
+    def exchange(self, data: bytes, name: str, note: Hashable = None) -> list[bytes]:
+        def work(offers: list[Any]) -> None:
+            everyones = [theirs for theirs, _ in offers]
+            for _, inbox in offers:
+                inbox.extend(everyones)
+
+        received: list[bytes] = []
+        self._meet(describe(name, note=note), [memoryview(data)], (bytes(data), received), work)
+        return received
+
+    def send(self, header: bytes, xs: Sequence[Tensor], dst: int) -> None:
+        log = self._timer("send")
+        rank, peer = self.fabric.rank, self.ranks[dst]
+        queue = self._simulation.mail[self.ranks, rank, peer]
+        queue.append((bytes(header), [x.clone() for x in _raw(xs)]))
+        self._simulation.wake_if_at(peer, f"recv from rank {rank}", self.ranks)
+        if self.fabric._blocking_sends:
+            site = Site(f"send to rank {peer}", calls.user_line(), self.ranks)
+            self._simulation.wait(rank, _Wait(site, {peer}, queue.clear))
+        log(xs)
+
+    def recv(self, src: int, allocate: Callable[[bytes], Sequence[Tensor]]) -> None:
+        log = self._timer("recv")
+        rank, peer = self.fabric.rank, self.ranks[src]
+        queue = self._simulation.mail[self.ranks, peer, rank]
+        while not queue:
+            self._simulation.wait(rank, _Wait(Site(f"recv from rank {peer}", calls.user_line(), self.ranks), {peer}))
+        header, sent = queue.popleft()
+        if not queue:
+            self._simulation.wake_if_at(peer, f"send to rank {rank}", self.ranks)
+        targets = _raw(allocate(header))
+        with torch.inference_mode():
+            for target, source in zip(targets, sent, strict=True):
+                _fill(target.view(torch.uint8), source.view(torch.uint8))
+        log(sent)
+
+    def _meet(
+        self,
+        call: Call,
+        inputs: Sequence[Tensor | memoryview],
+        offer: Any,
+        work: Callable[[list[Any]], None],
+        check: Callable[[list[Any], dict[int, Site]], CollectiveError | None] = lambda offers, sites: None,
+    ) -> None:
+        """Waits for the other members. If their calls agree, `work` has run once, on all the offers in member order."""
+        if self.size == 1:
+            with torch.inference_mode():
+                return work([offer])
+        log = self._timer(call.name)
+        simulation, rank = self._simulation, self.fabric.rank
+        self._calls += 1
+        meeting = simulation.meetings.setdefault(self.ranks, _Meeting(set(self.ranks)))
+        meeting.missing.remove(rank)
+        meeting.offers[rank] = offer
+        site = meeting.sites[rank] = Site(call, calls.user_line())
+        if meeting.missing:
+            wait = _Wait(
+                site._replace(group=self.ranks), meeting.missing, lambda: simulation.meetings.pop(self.ranks, 0)
+            )
+            simulation.wait(rank, wait)
+            return log(inputs)
+
+        del simulation.meetings[self.ranks]
+        offers = [meeting.offers[member] for member in self.ranks]
+        key = call.key()
+        if all(isinstance(other.call, Call) and other.call.key() == key for other in meeting.sites.values()):
+            error = check(offers, meeting.sites)
+        else:
+            error = calls.disagreement(self.ranks, self._calls, meeting.sites)
+        if error is None:
+            with torch.inference_mode():  # the one mode that may write to any tensor, whatever mode its rank is in
+                work(offers)
+        for member in self.ranks:
+            simulation.wake(member, error)
+        simulation.hand_over(rank)
+        return log(inputs)
+
+    def _timer(self, op: str) -> Callable[[Sequence[Tensor | memoryview]], None]:
+        start, waited = time.perf_counter(), self.fabric.waited
+
+        def log(payload: Sequence[Tensor | memoryview]) -> None:
+            if self.fabric.logs and self.size > 1:
+                nbytes, seconds = sum(x.nbytes for x in payload), time.perf_counter() - start
+                event = Event(op, nbytes, "simulated", seconds, start, self.fabric.waited - waited)
+                for events in self.fabric.logs:
+                    events.append(event)
+
+        return log
+
+
+def _raw(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Flat views that autograd does not track. Refuses what the other transports would silently misread."""
+    for tensor in tensors:
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            raise ValueError(f"A transport takes contiguous tensors, not one of strides {tensor.stride()}.")
+    return [tensor.data.as_strided((tensor.numel(),), (1,)) for tensor in tensors]
+
+
+def _fill(target: Tensor, source: Tensor) -> None:
+    if (target.dtype, target.shape) != (source.dtype, source.shape):
+        raise ValueError(
+            f"{source.numel()} x {source.dtype} arrived for an output of {target.numel()} x {target.dtype}."
+        )
+    target.copy_(source)
+
+
+def _reduce(parts: Sequence[Tensor], op: str, scale: float) -> Tensor:
+    """A new tensor, combined in member order, with narrow floats widened to single precision meanwhile."""
+    dtype = parts[0].dtype
+    if dtype in _SIGNED:  # PyTorch has no arithmetic for these. Flipping the top bit keeps their order.
+        flip = torch.iinfo(_SIGNED[dtype]).min if op in ("min", "max") else 0
+        return (_reduce([part.view(_SIGNED[dtype]) ^ flip for part in parts], op, scale) ^ flip).view(dtype)
+    wide = dtype
+    if dtype == torch.complex32 or (dtype.is_floating_point and dtype.itemsize < 4):
+        wide = torch.complex64 if dtype.is_complex else torch.float32
+    total = parts[0].to(wide, copy=True)
+    for part in parts[1:]:
+        total = _COMBINE[op](total, part.to(wide))
+    factor = scale / len(parts) if op == "avg" else scale
+    return (total if factor == 1 else total * factor).to(dtype)
