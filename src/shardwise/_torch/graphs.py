@@ -1,0 +1,78 @@
+"""Runs parts of an autograd graph, which PyTorch's public calls cannot do without running their neighbours too."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge, Node, _engine_run_backward
+
+
+def is_leaf(node: Node) -> bool:
+    """Whether `node` adds to a leaf's `.grad`."""
+    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def is_custom(node: Node) -> bool:
+    """Whether `node` is an autograd.Function's. Those give all their gradients at once, and may have side effects."""
+    return isinstance(node, BackwardCFunction)
+
+
+def resists_splitting(node: Node) -> bool:
+    """Whether `node` would fail, lose a gradient or repeat its work in a backward that wants only some gradients."""
+    name = type(node).__name__
+    reentrant_or_compiled = "CheckpointFunction" in name or "CompiledFunction" in name
+    # A C++ Function may skip unwanted gradients, and cannot safely run again. A fused RNN computes all, every time.
+    return reentrant_or_compiled or "RnnBackward" in name or "RnnLayerBackward" in name or name == "CppFunction"
+
+
+def zero_gradient(edge: GradientEdge, device: torch.device) -> torch.Tensor:
+    """A gradient of zeros for `edge` that takes no memory."""
+    wanted = edge.node._input_metadata[edge.output_nr]
+    return torch.zeros((), dtype=wanted.dtype, device=device).expand(wanted.shape)
+
+
+def backward_from(edges: Sequence[GradientEdge], gradients: Sequence[torch.Tensor]) -> None:
+    """`torch.autograd.backward` for a node's raw results, which may still have to be summed over broadcast dims."""
+    _engine_run_backward(tuple(edges), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def call_wanting(edges: Sequence[GradientEdge], function: Callable[[], None]) -> None:
+    """Calls `function` such that any node that it calls computes the gradients for `edges` and no others.
+
+    A node asks the running backward which of its results are wanted. This starts one that wants `edges` and cannot
+    reach them, so it runs no node of theirs, and calls `function` from within.
+    """
+    trigger = torch.zeros((), device="cpu", requires_grad=True)
+    trigger.register_hook(lambda _: function())
+    with torch.enable_grad():
+        root = trigger.clone()
+    wanted: list[Any] = [trigger, *edges]
+    torch.autograd.grad(root, wanted, allow_unused=True)
+
+
+def keep_recomputed(node: Node) -> bool:
+    """Lets `node` read its checkpointed activations twice after one recomputation. Returns whether it has any."""
+    found = False
+    for name in _saved_names(type(node)):
+        slots = getattr(node, name)
+        for slot in slots if isinstance(slots, tuple) else (slots,):
+            packed = slot.data if slot.unpack_hook is not None else None
+            if isinstance(getattr(packed, "handles", None), dict):
+                packed.handles = _NeverSpent(packed.handles)  # type: ignore[union-attr]
+                found = True
+    return found
+
+
+@functools.cache
+def _saved_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+class _NeverSpent(dict):
+    """torch.utils.checkpoint frees a recomputed tensor by setting its handle to None once it has been read."""
+
+    def __setitem__(self, key: object, handle: object) -> None:
+        if handle is not None:
+            super().__setitem__(key, handle)
