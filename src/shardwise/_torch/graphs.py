@@ -19,6 +19,21 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
+def custom_function_behind(tensors: Sequence[torch.Tensor]) -> str | None:
+    """The name of an autograd.Function that the gradients of `tensors` pass through, other than a registered op's."""
+    seen = set()
+    stack = [tensor.grad_fn for tensor in tensors]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            name = type(node).__name__.removesuffix("Backward")
+            if is_custom(node) and not name.startswith(("GeneratedBackwardFor", "CondAutogradOp")):
+                return name
+            stack += [child for child, _ in node.next_functions]
+    return None
+
+
 def resists_splitting(node: Node) -> bool:
     """Whether `node` would fail, lose a gradient or repeat its work in a backward that wants only some gradients."""
     name = type(node).__name__
