@@ -3,12 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-Tensors = TypeVar("Tensors", Tensor, Sequence[Tensor])
+Tensors = Tensor | Sequence[Tensor]
 
 Run = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 """Fills dense results from the inputs, which may be strided."""
@@ -19,7 +19,7 @@ Transpose = Callable[[Sequence[int], list[Tensor]], Sequence[Tensor]]
 bump_version = torch.autograd.graph.increment_version
 
 
-def is_direct(x: Any) -> bool:
+def is_direct(x: Any) -> TypeGuard[Tensor]:
     """Whether a transport can take `x` as it is, with nothing for autograd to know."""
     return (
         type(x) is Tensor
@@ -31,7 +31,7 @@ def is_direct(x: Any) -> bool:
     )
 
 
-def takes_directly(out: Any, x: Tensor, shape: tuple[int, ...]) -> bool:
+def takes_directly(out: Any, x: Tensor, shape: tuple[int, ...]) -> TypeGuard[Tensor]:
     """Whether a transport can write the result for `x` straight into `out`."""
     if not (is_direct(out) and out.dtype is x.dtype and out.shape == shape):
         return False
@@ -94,7 +94,7 @@ def complete(
     x: Any, xs: Sequence[Tensor], out: Any, shapes: Sequence[tuple[int, ...]], run: Run, transpose: Transpose
 ) -> Any:
     """Carries out a collective on `xs`, the tensors of the argument `x`. Gives `out`, or results arranged like `x`."""
-    outs = None if out is None else _checked_outputs(x, xs, out, shapes)
+    outs = None if out is None else _checked_outputs(x, out, shapes)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*xs, *(outs or ()))):
         if any(target.requires_grad and target.is_leaf for target in outs or ()):
             raise ValueError("out is a leaf that requires grad, so it cannot be overwritten. Use torch.no_grad().")
@@ -111,13 +111,19 @@ def complete(
     return out
 
 
-def _checked_outputs(x: Any, xs: Sequence[Tensor], out: Any, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
-    outs = listed(out, "out")
+def paired_outputs(x: Any, out: Any, role: str = "out") -> list[tuple[Tensor, Tensor]]:
+    """Each tensor of `x` with its output."""
+    xs, outs = listed(x), listed(out, role)
     if isinstance(x, Tensor) != isinstance(out, Tensor):
-        raise TypeError("out must be a tensor if x is a tensor, and a list if x is a list.")
+        raise TypeError(f"{role} must be a tensor if the input is a tensor, and a list if it is a list.")
     if len(outs) != len(xs):
-        raise ValueError(f"x has {len(xs)} tensors but out has {len(outs)}. Give one output for each input.")
-    for index, (source, target, shape) in enumerate(zip(xs, outs, shapes, strict=True)):
+        raise ValueError(f"The input has {len(xs)} tensors but {role} has {len(outs)}. Give one output for each.")
+    return list(zip(xs, outs, strict=True))
+
+
+def _checked_outputs(x: Any, out: Any, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    pairs = paired_outputs(x, out)
+    for index, ((source, target), shape) in enumerate(zip(pairs, shapes, strict=True)):
         role = "out" if target is out else f"out[{index}]"
         if (target.shape, target.dtype, target.device) != (shape, source.dtype, source.device):
             raise ValueError(
@@ -126,7 +132,7 @@ def _checked_outputs(x: Any, xs: Sequence[Tensor], out: Any, shapes: Sequence[tu
             )
         if target.numel() and any(n > 1 and step == 0 for n, step in zip(shape, target.stride(), strict=True)):
             raise ValueError(f"{role} is expanded, so its elements share memory. Pass a tensor of its own.")
-    return outs
+    return [target for _, target in pairs]
 
 
 def _run_into(

@@ -35,10 +35,10 @@ def all_reduce(
     group: GroupLike = None,
     out: Tensors | None = None,
     bucket_mb: float | None = None,
-) -> Tensors:
+) -> Any:
     """Gives every rank `scale * op(all the ranks' x)`. `x` is a tensor, or a list that is fused into buckets."""
     members = resolve(group)
-    if is_direct(x) and (out is x or takes_directly(out, x, x.shape)):
+    if is_direct(x) and isinstance(out, Tensor) and (out is x or takes_directly(out, x, x.shape)):
         _check_reduction(x.dtype, op, scale)
         members.all_reduce((x,), (out,), op, scale)
         bump_version(out)
@@ -71,7 +71,7 @@ def reduce_scatter(
     group: GroupLike = None,
     out: Tensors | None = None,
     bucket_mb: float | None = None,
-) -> Tensors:
+) -> Any:
     """Reduces as `all_reduce` does, and gives each rank its piece along `dim`: `sizes[rank]` long, or torch.chunk's."""
     members = resolve(group)
     if sizes is None and is_direct(x):
@@ -113,7 +113,7 @@ def all_gather(
     group: GroupLike = None,
     out: Tensors | None = None,
     bucket_mb: float | None = None,
-) -> Tensors:
+) -> Any:
     """Joins the ranks' `x` along `dim`. Their lengths may differ; giving them as `sizes` saves asking for them."""
     members = resolve(group)
     xs = listed(x)

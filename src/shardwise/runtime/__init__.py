@@ -1,6 +1,7 @@
 """Starting ranks, and what each of them knows about its job."""
 
+from shardwise.runtime.launching import launch
 from shardwise.runtime.simulation import simulate
 from shardwise.runtime.world import init, rank, record, world_size
 
-__all__ = ["init", "rank", "record", "simulate", "world_size"]
+__all__ = ["init", "launch", "rank", "record", "simulate", "world_size"]

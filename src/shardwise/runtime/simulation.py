@@ -3,15 +3,14 @@
 import copy
 import ctypes
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from shardwise.errors import RankError
 from shardwise.runtime import world
 from shardwise.runtime.ambient import Ambient
+from shardwise.runtime.reports import Failure, is_clean_exit
 from shardwise.transport.simulated import Simulation
 
 Result = TypeVar("Result")
@@ -27,7 +26,7 @@ def simulate(fn: Callable[..., Result], args: Sequence[Any] = (), *, ranks: int)
     the job with a RankError.
     """
     world.check_ranks(ranks)
-    check_call(fn, args)
+    world.check_call(fn, args)
     copies = [_copy(args) for _ in range(ranks)]
     results: list[Any] = [None] * ranks
     failures: list[tuple[int, BaseException]] = []
@@ -46,7 +45,7 @@ def simulate(fn: Callable[..., Result], args: Sequence[Any] = (), *, ranks: int)
         except BaseException as error:
             if not is_clean_exit(error):
                 failures.append((rank, error))
-                simulation.fail(rank, fate_of(error))
+                simulation.fail(rank, Failure.of_error(rank, error).fate)
         finally:
             simulation.end(rank)
 
@@ -60,31 +59,8 @@ def simulate(fn: Callable[..., Result], args: Sequence[Any] = (), *, ranks: int)
         callers.restore()
     if failures:
         rank, error = failures[0]
-        raise RankError(f"Rank {rank} failed:\n\n{describe(error)}", rank) from error
+        raise Failure.of_error(rank, error).error() from error
     return results
-
-
-def check_call(fn: Callable[..., Any], args: Sequence[Any]) -> None:
-    if not callable(fn):
-        raise TypeError(f"The ranks need a function to run, not {fn!r}. Pass the function without calling it.")
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args is a tuple of arguments, not a {type(args).__name__}. Write one argument as args=(x,).")
-
-
-def is_clean_exit(error: BaseException) -> bool:
-    return isinstance(error, SystemExit) and error.code in (None, 0)
-
-
-def fate_of(error: BaseException) -> str:
-    """How the peers of a rank that failed go on from "rank 1"."""
-    first_line = traceback.format_exception_only(error)[0].partition("\n")[0]
-    return f"raised {first_line[:200]}"
-
-
-def describe(error: BaseException) -> str:
-    """The traceback of a rank's error, less the frame that caught it."""
-    frames = error.__traceback__ and error.__traceback__.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
 
 
 def _copy(args: Sequence[Any]) -> Sequence[Any]:

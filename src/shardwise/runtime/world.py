@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -97,9 +97,22 @@ def is_simulated() -> bool:
     return _thread.world is not None
 
 
-def started_as_rank() -> bool:
-    """Whether a launcher started this process as a rank, or the program has set up torch.distributed itself."""
-    return dist.is_initialized() or all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+def leave(fate: str) -> None:
+    """Tells the peers, if this process has joined a job, why it is about to end."""
+    if _world is not None:
+        _world.fabric.leave(fate)
+
+
+def started_by_launcher() -> bool:
+    """Whether torchrun or the like started this process as a rank."""
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def check_call(fn: Callable[..., Any], args: Sequence[Any]) -> None:
+    if not callable(fn):
+        raise TypeError(f"The ranks need a function to run, not {fn!r}. Pass the function without calling it.")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a tuple of arguments, not a {type(args).__name__}. Write one argument as args=(x,).")
 
 
 def check_ranks(ranks: int) -> None:
@@ -118,8 +131,8 @@ def check_timeout(timeout: float | None) -> None:
 
 def _join(timeout: float | None) -> World:
     global _world, _process_group, _pid
-    _leave()
-    if not started_as_rank():
+    _close()
+    if not (dist.is_initialized() or started_by_launcher()):
         _world = World(Simulation(1).fabrics[0], _device(0))
         return _world
 
@@ -129,17 +142,20 @@ def _join(timeout: float | None) -> World:
     device = _device(int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not dist.is_initialized():
+    adopted = dist.is_initialized()
+    if not adopted:
         # Start-up is no wait for a peer's call: a short timeout must not fail a job whose ranks are slow to import.
         patience = timedelta(seconds=max(timeout or 0, 1800))
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=patience)
         atexit.register(_destroy_process_group, os.getpid())
     _world, _process_group, _pid = World(connect(timeout), device), dist.group.WORLD, os.getpid()
-    atexit.register(_leave)
+    atexit.register(_close)
+    if timeout is not None and not adopted:
+        _process_group.set_timeout(timedelta(seconds=timeout))
     return _world
 
 
-def _leave() -> None:
+def _close() -> None:
     global _process_group, _pid
     if _world is not None and _pid == os.getpid():
         _process_group, _pid = None, 0

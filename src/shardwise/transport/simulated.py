@@ -338,7 +338,8 @@ def _reduce(parts: Sequence[Tensor], op: str, scale: float) -> Tensor:
     dtype = parts[0].dtype
     if dtype in _SIGNED:  # PyTorch has no arithmetic for these. Flipping the top bit keeps their order.
         flip = torch.iinfo(_SIGNED[dtype]).min if op in ("min", "max") else 0
-        return (_reduce([part.view(_SIGNED[dtype]) ^ flip for part in parts], op, scale) ^ flip).view(dtype)
+        total = _reduce([part.view(_SIGNED[dtype]) ^ flip for part in parts], op, 1) ^ flip
+        return (total * int(scale)).view(dtype)
     wide = dtype
     if dtype == torch.complex32 or (dtype.is_floating_point and dtype.itemsize < 4):
         wide = torch.complex64 if dtype.is_complex else torch.float32
@@ -346,4 +347,6 @@ def _reduce(parts: Sequence[Tensor], op: str, scale: float) -> Tensor:
     for part in parts[1:]:
         total = _COMBINE[op](total, part.to(wide))
     factor = scale / len(parts) if op == "avg" else scale
-    return (total if factor == 1 else total * factor).to(dtype)
+    if factor != 1:
+        total *= factor if wide.is_floating_point or wide.is_complex else int(factor)
+    return total.to(dtype)
