@@ -114,6 +114,16 @@ def test_calls_unlike_the_example_are_refused(skipping, arguments, message):
         skipping[1](*arguments)
 
 
+def test_reshape_by_len_of_an_input_with_other_strides():
+    module = Calling(lambda m, x: m.a(x.contiguous().view(-1).view(len(x), -1)))
+    assert_matches(pipeline(module, (rows(3),)), module, rows(6, 4).T)
+
+
+def test_a_slice_may_shrink_to_one_row():
+    module = Calling(lambda m, x: m.a(x)[1:].relu())
+    assert_matches(pipeline(module, (rows(4),)), module, rows(2))
+
+
 def test_traced_at_one_row():
     module = Skipping()
     assert_matches(pipeline(module, (rows(1), rows(1))), module, rows(5), rows(5))

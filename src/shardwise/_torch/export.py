@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.fx.node import Node, _get_qualified_name, has_side_effect, map_aggregate
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -64,9 +65,11 @@ def trace(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Trace:
     examples = [nodes[name].meta["val"] for name in inputs]
     constants = {name: program.constants[key] for name, key in signature.inputs_to_lifted_tensor_constants.items()}
     constants |= {name: getattr(program.graph_module, n.target) for name, n in nodes.items() if n.op == "get_attr"}
+    values = {name: _describe(node.meta.get("val")) for name, node in nodes.items()}
+    _loosen_views(program.graph, values)
     return Trace(
         parts=_parts(program.graph, examples[0].device),
-        values={name: _describe(node.meta.get("val")) for name, node in nodes.items()},
+        values=values,
         inputs=inputs,
         outputs=[str(output) for output in program.graph.output_node().args[0]],
         state={**signature.inputs_to_parameters, **signature.inputs_to_buffers},
@@ -87,14 +90,18 @@ def _marker() -> Any:
 def _watching() -> Iterator[list[Any]]:
     """Mends what export would lose without a word, and collects the module's own conditions on sizes."""
     branches = []
-    decide = torch.SymBool.__bool__
+    decide, length = torch.SymBool.__bool__, len
 
     def note_branch(condition: torch.SymBool) -> bool:
         # Export takes every size to be 2 or more, so it keeps no guard for `if len(x) == 1`.
         taken = decide(condition)
-        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] != "torch":
+        if _caller_is_users():
             branches.append(condition.node._expr if taken else ~condition.node._expr)
         return taken
+
+    def free_length(value: Any, /) -> Any:
+        # The real len() must give an int, which would fix the batch size in `x.view(len(x), -1)`.
+        return value.shape[0] if type(value) is FakeTensor and value.ndim and _caller_is_users() else length(value)
 
     def refuse_hook(*_: Any) -> None:
         raise ValueError("A trace cannot hold the hook that the module's forward registers on a tensor. Remove it.")
@@ -102,12 +109,26 @@ def _watching() -> Iterator[list[Any]]:
     with contextlib.ExitStack() as stack:
         stack.callback(_tracing.reset, _tracing.set(True))
         stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", note_branch))
+        stack.enter_context(mock.patch("builtins.len", free_length))
         stack.enter_context(mock.patch.object(torch.Tensor, "register_hook", refuse_hook))
         # These passes fold no_grad and autocast regions into subgraphs, which hides marks, and drops a no_grad that
         # lies inside an autocast.
         for name in ("replace_set_grad_with_hop_pass", "replace_autocast_with_hop_pass"):
             stack.enter_context(mock.patch(f"torch._export.passes.{name}.{name}", lambda *same: same))
         yield branches
+
+
+def _caller_is_users() -> bool:
+    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] != "torch"
+
+
+def _loosen_views(graph: torch.fx.Graph, values: dict[str, Value]) -> None:
+    """Turns views into reshapes. A trace omits a `contiguous()` that its example did not need, but a later input, or
+    a tensor from another rank, may have other strides."""
+    written = {values[name].storage for node in graph.nodes for name in _writes(node)}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        if values[node.name].storage not in written:
+            node.target = torch.ops.aten.reshape.default
 
 
 def _parts(graph: torch.fx.Graph, device: torch.device) -> list[list[Step]]:
@@ -176,6 +197,11 @@ def _symbol(size: int | torch.SymInt) -> Any:
     return size.node._expr if isinstance(size, torch.SymInt) else size
 
 
+def _only_rules_out_one(condition: Any) -> bool:
+    """Export notes such conditions as it works out strides, but the ops take any size. A module's own are branches."""
+    return condition.is_Relational and (condition.rel_op, condition.rhs) in (("!=", 1), (">=", 2))
+
+
 def _guards(sizes: list[int | torch.SymInt], branches: list[Any]) -> list[str]:
     free = [size.node for size in sizes if isinstance(size, torch.SymInt)]
     if not free:
@@ -184,7 +210,8 @@ def _guards(sizes: list[int | torch.SymInt], branches: list[Any]) -> list[str]:
     # Export turns a size that it found to be constant into a number. Its symbol may remain in older conditions.
     known = {node._expr for node in free}
     replaced = {symbol: shapes.replace(symbol) for symbol in shapes.replacements if symbol not in known}
-    conditions = [condition.xreplace(replaced) for condition in [*(guard.expr for guard in shapes.guards), *branches]]
+    needed = [guard.expr for guard in shapes.guards if not _only_rules_out_one(guard.expr)]
+    conditions = [condition.xreplace(replaced) for condition in [*needed, *branches]]
     spell = PythonPrinter().doprint
     guards = [f"{node._expr} == {spell(node.expr)}" for node in free if node._expr != node.expr]
     guards += [spell(condition) for condition in conditions if condition.free_symbols <= known]

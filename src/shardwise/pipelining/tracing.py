@@ -1,5 +1,6 @@
 """Traces a module and cuts it into a Pipe."""
 
+import contextlib
 import copy
 import difflib
 import enum
@@ -81,8 +82,8 @@ def _stand_in(module: nn.Module) -> nn.Module:
         for name, tensor in own_state(part).items():
             if isinstance(tensor, nn.Parameter):
                 setattr(part, name, nn.Parameter(tensor.detach(), tensor.requires_grad))
-    if getattr(getattr(double, "config", None), "use_cache", False):
-        double.config.use_cache = False  # type: ignore[union-attr]
+        if getattr(getattr(part, "config", None), "use_cache", False):
+            part.config.use_cache = False  # type: ignore[union-attr]
     return double
 
 
@@ -98,16 +99,12 @@ def _trace(module: nn.Module, example: Any, split_spec: dict[str, SplitPoint]) -
     flat = _Flat(module, trees.map_leaves(to_slot, example), split_spec)
     if not tensors:
         raise ValueError("The example holds no tensor. Pass pipeline() one microbatch of the module's arguments.")
-    if all(len(tensor) == 1 for tensor in tensors if tensor.ndim):
+    if next((len(tensor) for tensor in tensors if tensor.ndim), None) == 1:
         # Export takes a size of 1 as fixed. Which tensors have rows to double is a guess, so check the result.
-        for doubled in range(len(tensors), 0, -1):
-            wider = [torch.cat([t, t]) if t.ndim and index < doubled else t for index, t in enumerate(tensors)]
-            try:
-                program = _trace_at(flat, wider)
-                program.call.inputs(*example)
-                return program
-            except Exception:  # a real fault shows again below, with the user's own shapes
-                continue
+        with contextlib.suppress(Exception):  # a real fault shows again below, with the user's own shapes
+            program = _trace_at(flat, [torch.cat([t, t]) if t.shape[:1] == (1,) else t for t in tensors])
+            program.call.inputs(*example)
+            return program
     return _trace_at(flat, tensors)
 
 

@@ -1,0 +1,166 @@
+"""Cuts a call's arguments into microbatches, and merges the results."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardwise.pipelining import rows, trees
+from shardwise.pipelining.rows import Deal
+from shardwise.pipelining.specs import SpecMismatchError, dims_by_path
+from shardwise.pipelining.trees import Path
+
+# The attribute by which a chunk of a sharded batch knows its dim, its place among the chunks and the deal.
+_ORIGIN = "_shardwise_chunk_of"
+
+
+def split_args_kwargs_into_chunks(
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    chunks: int,
+    args_chunk_spec: Any = None,
+    kwargs_chunk_spec: Any = None,
+) -> tuple[list[tuple[Any, ...]], list[Any]]:
+    """Each chunk's positional arguments, and each chunk's keyword arguments.
+
+    Tensors are cut on dim 0 or their spec's dim, with the extra rows first. Everything else goes to every chunk. A
+    sharded tensor is cut where it lies, and all tensors of its length then get the same rows as it does.
+    """
+    kwargs = {} if kwargs is None else kwargs
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args is a tuple of arguments, as in (x,), not {type(args).__name__}.")
+    if not trees.is_keyed(kwargs):
+        raise TypeError(f"kwargs is a mapping or None, not {type(kwargs).__name__}.")
+    if not hasattr(chunks, "__index__") or operator.index(chunks) < 1:
+        raise ValueError(f"chunks must be a positive integer, not {chunks!r}.")
+    if isinstance(args_chunk_spec, tuple | list) and len(args_chunk_spec) != len(args):
+        raise SpecMismatchError(
+            f"There are {len(args)} positional arguments, but {len(args_chunk_spec)} chunk specs. Give one for each."
+        )
+    call = {"args": tuple(args), "kwargs": kwargs}
+    to_cut: dict[Path, tuple[Tensor, int]] = {}
+    for name, spec in (("args", args_chunk_spec), ("kwargs", kwargs_chunk_spec)):
+        dims = dims_by_path(call[name], spec, name)
+        for path, leaf in trees.leaves(call[name]).items():
+            dim = _dim_to_cut(leaf, dims[path], trees.spell(name, path))
+            if dim is None:
+                continue
+            if leaf.shape[dim] < chunks:
+                raise ValueError(
+                    f"{trees.spell(name, path)} has {leaf.shape[dim]} rows along dim {dim}, too few for {chunks} "
+                    "chunks. Use fewer chunks, or give it the spec sw.Replicate() if every chunk needs all of it."
+                )
+            to_cut[name, *path] = leaf, dim
+    cut = dict(zip(to_cut, _cut_alike(list(to_cut.values()), chunks), strict=True))
+    calls = [_chunk_of(call, cut, index) for index in range(chunks)]
+    return [each["args"] for each in calls], [each["kwargs"] for each in calls]
+
+
+def merge_chunks(chunks: Iterable[Any], chunk_spec: Any = None) -> Any:
+    """Joins the chunks' tensors on dim 0 or their spec's dim, in the first chunk's structure.
+
+    Whatever is not joined must be the same in every chunk. The rows of a sharded batch return to their first order.
+    """
+    chunks = list(chunks)
+    if not chunks:
+        return []
+    columns = _columns(chunks)
+    if not any(isinstance(column[0], Tensor) for column in columns.values()):
+        chunk_spec = None
+    dims = dims_by_path(chunks[0], chunk_spec, "chunks[0]")
+    to_join: dict[Path, tuple[list[Tensor], int]] = {}
+    for path, column in columns.items():
+        dim = _dim_to_cut(column[0], dims[path], trees.spell("chunks[0]", path))
+        _check_column(column, dim, path)
+        if dim is not None:
+            to_join[path] = column, dim
+    merged = dict(zip(to_join, _join_alike(list(to_join.values())), strict=True))
+    return trees.map_leaves(merged.get, chunks[0])
+
+
+def _dim_to_cut(leaf: Any, dim: int | None, name: str) -> int | None:
+    if dim is None or not isinstance(leaf, Tensor) or leaf.ndim == 0:
+        return None
+    if not -leaf.ndim <= dim < leaf.ndim:
+        raise ValueError(f"{name} has shape {list(leaf.shape)}, so it has no dim {dim}. Change its chunk spec.")
+    return dim % leaf.ndim
+
+
+def _chunk_of(call: Any, cut: dict[Path, list[Tensor]], index: int) -> Any:
+    return trees.map_leaves(lambda path, leaf: cut[path][index] if path in cut else leaf, call)
+
+
+def _cut_alike(tensors: list[tuple[Tensor, int]], chunks: int) -> list[list[Tensor]]:
+    """The chunks of each tensor. Among those of one length, the first whose rows are sharded decides for all."""
+    sharded: dict[int, Deal] = {}
+    for tensor, dim in tensors:
+        pieces = rows.piece_lengths(tensor, dim)
+        if len(pieces) > 1 and tensor.shape[dim] not in sharded:
+            sharded[tensor.shape[dim]] = rows.deal_rows(pieces, chunks)
+    results = []
+    for tensor, dim in tensors:
+        deal = sharded.get(tensor.shape[dim])
+        results.append(rows.take(tensor, dim, deal or rows.deal_rows([tensor.shape[dim]], chunks)))
+        if deal:
+            for index, chunk in enumerate(results[-1]):
+                setattr(chunk, _ORIGIN, (dim, index, deal))
+    return results
+
+
+def _join_alike(columns: list[tuple[list[Tensor], int]]) -> list[Tensor]:
+    """Joins each column of chunks. One that cannot tell where its rows came from follows another of its lengths."""
+    remembered = [_remembered_deal(column, dim) for column, dim in columns]
+    sharded = [rows.deal_of(column, dim) for column, dim in columns if len(rows.piece_lengths(column[0], dim)) > 1]
+    by_lengths: dict[tuple[int, ...], Deal] = {}
+    for deal in filter(None, remembered + sharded):
+        by_lengths.setdefault(tuple(map(rows.count, deal)), deal)
+    return [
+        rows.join(column, dim, own or by_lengths.get(_lengths(column, dim)) or rows.deal_of(column, dim))
+        for (column, dim), own in zip(columns, remembered, strict=True)
+    ]
+
+
+def _lengths(column: list[Tensor], dim: int) -> tuple[int, ...]:
+    return tuple(chunk.shape[dim] for chunk in column)
+
+
+def _remembered_deal(column: list[Tensor], dim: int) -> Deal | None:
+    """The deal that made `column`, if it is all the chunks of one split, in order."""
+    _, _, deal = getattr(column[0], _ORIGIN, (None, None, ()))
+    origins = [getattr(chunk, _ORIGIN, None) for chunk in column]
+    return deal if origins == [(dim, index, deal) for index in range(len(deal))] else None
+
+
+def _columns(chunks: list[Any]) -> dict[Path, list[Any]]:
+    """For each leaf of the first chunk, that leaf of every chunk."""
+    columns: dict[Path, list[Any]] = {path: [] for path in trees.leaves(chunks[0])}
+    for index, chunk in enumerate(chunks):
+        leaves = trees.leaves(chunk)
+        if leaves.keys() != columns.keys():
+            first, other = ([trees.spell("chunk", path) for path in paths] for paths in (columns, leaves))
+            raise ValueError(f"Chunk 0 holds {first}, but chunk {index} holds {other}. Give all chunks one structure.")
+        for path, leaf in leaves.items():
+            columns[path].append(leaf)
+    return columns
+
+
+def _check_column(column: list[Any], dim: int | None, path: Path) -> None:
+    first = column[0]
+    for index, leaf in enumerate(column):
+        if dim is None:
+            fits = trees.equal(first, leaf)
+            rule = "What is not joined must be equal. To keep each chunk's value, make it a tensor with a dim to join."
+        else:
+            fits = isinstance(leaf, Tensor) and leaf.ndim == first.ndim
+            fits = fits and all(leaf.shape[other] == first.shape[other] for other in range(leaf.ndim) if other != dim)
+            rule = f"Tensors that are joined on dim {dim} must agree on the other dims. Pad them, or change the spec."
+        if not fits:
+            raise ValueError(
+                f"{trees.spell('chunks[0]', path)} is {_show(first)}, but {trees.spell(f'chunks[{index}]', path)} is "
+                f"{_show(leaf)}, which differs. {rule}"
+            )
+
+
+def _show(leaf: Any) -> str:
+    return f"a tensor of shape {list(leaf.shape)}" if isinstance(leaf, Tensor) and leaf.ndim else repr(leaf)

@@ -1,0 +1,126 @@
+"""Which rows of a batch go to which chunk, and taking and joining them, for plain and sharded tensors alike."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise.tensor.aliasing import viewed
+from shardwise.tensor.cuts import Spans, axes_of, is_simple, joined, simple_cut
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.layout import Layout
+from shardwise.tensor.operands import moved, piece_of
+
+Deal = tuple[Spans, ...]
+"""For each chunk, the ranges of the whole batch that it holds."""
+
+
+def deal_rows(pieces: Sequence[int], chunks: int) -> Deal:
+    """Shares out a batch that ranks hold in `pieces` of these lengths. Each is cut where it lies, extra rows first."""
+    # Where that would leave the last chunks with no row at all, each piece goes on where the one before it stopped.
+    staggered = max(pieces) < chunks
+    counts = []
+    for start, length in zip(itertools.accumulate(pieces, initial=0), pieces, strict=False):
+        first = start if staggered else 0
+        counts.append([length // chunks + ((chunk - first) % chunks < length % chunks) for chunk in range(chunks)])
+    return _deal(counts)
+
+
+def deal_of(chunks: Sequence[Tensor], dim: int) -> Deal:
+    """Where the rows of `chunks` came from, going by how they are cut."""
+    pieces = [piece_lengths(chunk, dim) for chunk in chunks]
+    if len(set(map(len, pieces))) > 1:
+        pieces = [(chunk.shape[dim],) for chunk in chunks]
+    return _deal(list(zip(*pieces, strict=True)))
+
+
+def piece_lengths(tensor: Tensor, dim: int) -> tuple[int, ...]:
+    """The lengths of the ranks' pieces of `dim`, or its whole length if it is not cut."""
+    cut = _simple(tensor._layout, dim).cuts[dim] if isinstance(tensor, DTensor) else ()
+    return cut[0].sizes if cut else (tensor.shape[dim],)
+
+
+def count(rows: Spans) -> int:
+    return sum(stop - start for start, stop in rows)
+
+
+def take(tensor: Tensor, dim: int, deal: Deal) -> list[Tensor]:
+    """The chunks of `tensor`. Each rank gives the rows that it holds, as a view if they lie together."""
+    if not isinstance(tensor, DTensor):
+        return [_select(tensor, dim, rows) for rows in deal]
+    if tensor._mirror is not None:
+        tensor._mirror.refresh()
+    layout = _simple(tensor._layout, dim)
+    source = moved(tensor, layout)
+    start, stop = _held(layout, dim)
+    return [
+        viewed(source, _select(source._local, dim, _within(rows, start, stop)), _chunk_layout(layout, dim, rows))
+        for rows in deal
+    ]
+
+
+def join(chunks: Sequence[Tensor], dim: int, deal: Deal) -> Tensor:
+    """The inverse of `take`."""
+    sharded = [chunk for chunk in chunks if isinstance(chunk, DTensor)]
+    if not sharded:
+        return _interleave(chunks, dim, deal)
+    for chunk in sharded:
+        if chunk._mirror is not None:
+            chunk._mirror.refresh()
+    layout, length = _simple(sharded[0]._layout, dim), sum(map(count, deal))
+    cut = simple_cut(length, axes_of(layout.cuts[dim]), layout.mesh.shape)
+    pieces = [piece_lengths(chunk, dim) for chunk in chunks]
+    if cut and all(len(lengths) == len(cut[0].sizes) for lengths in pieces):
+        cut = (cut[0]._replace(sizes=tuple(map(sum, zip(*pieces, strict=True)))),)
+    layout = layout.with_cut(dim, cut, length)
+    local = [piece_of(chunk, _chunk_layout(layout, dim, rows)) for chunk, rows in zip(chunks, deal, strict=True)]
+    return wrap(_interleave(local, dim, tuple(_within(rows, *_held(layout, dim)) for rows in deal)), layout)
+
+
+def _deal(counts: Sequence[Sequence[int]]) -> Deal:
+    """The deal in which piece p gives its next `counts[p][c]` rows to chunk c."""
+    ranges = list(itertools.pairwise(itertools.accumulate(itertools.chain(*counts), initial=0)))
+    chunks = len(counts[0])
+    return tuple(joined(ranges[chunk::chunks]) for chunk in range(chunks))
+
+
+def _simple(layout: Layout, dim: int) -> Layout:
+    """`layout`, or if a rank holds several ranges of `dim` there, a like one in which it holds one."""
+    length, cut = layout.shape[dim], layout.cuts[dim]
+    if not cut or is_simple(length, cut):
+        return layout
+    return layout.with_cut(dim, simple_cut(length, axes_of(cut), layout.mesh.shape))
+
+
+def _held(layout: Layout, dim: int) -> tuple[int, int]:
+    return next(iter(layout.spans()[dim]), (0, 0))
+
+
+def _within(rows: Spans, start: int, stop: int) -> Spans:
+    """Those of `rows` that lie from `start` to `stop`, counted from `start`."""
+    clipped = ((max(first, start) - start, min(last, stop) - start) for first, last in rows)
+    return tuple((first, last) for first, last in clipped if first < last)
+
+
+def _chunk_layout(whole: Layout, dim: int, rows: Spans) -> Layout:
+    """The layout of `rows` if each stays on the rank that has it in `whole`."""
+    cut = whole.cuts[dim]
+    if cut:
+        pieces = itertools.pairwise(itertools.accumulate(cut[0].sizes, initial=0))
+        cut = (cut[0]._replace(length=count(rows), sizes=tuple(count(_within(rows, *piece)) for piece in pieces)),)
+    return whole.with_cut(dim, cut, count(rows))
+
+
+def _select(tensor: Tensor, dim: int, rows: Spans) -> Tensor:
+    parts = [tensor.narrow(dim, start, stop - start) for start, stop in rows or ((0, 0),)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _interleave(chunks: Sequence[Tensor], dim: int, deal: Deal) -> Tensor:
+    parts: list[tuple[int, Tensor]] = []
+    for chunk, rows in zip(chunks, deal, strict=True):
+        rows = rows or ((0, 0),)  # an empty piece stays in the graph, so that backward is alike on every rank
+        lengths = [stop - start for start, stop in rows]
+        parts += zip((start for start, _ in rows), chunk.split(lengths, dim), strict=True)
+    return torch.cat([part for _, part in sorted(parts, key=lambda pair: pair[0])], dim)
