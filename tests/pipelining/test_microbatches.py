@@ -88,6 +88,18 @@ def test_merging_other_values(spec):
         merge_chunks([42, 43], spec)
 
 
+def test_block_masks_keep_each_rows_number():
+    from torch.nn.attention.flex_attention import create_block_mask, create_mask
+
+    def window(row, head, query, key):
+        return (query - key).abs() <= row
+
+    mask, shared = (create_block_mask(window, count, 1, 8, 8, device="cpu", BLOCK_SIZE=2) for count in (5, 1))
+    args, _ = split_args_kwargs_into_chunks((mask, shared), None, 2)
+    assert args[1][1] is shared and torch.equal(args[1][0].to_dense(), mask.to_dense()[3:])
+    assert torch.equal(create_mask(args[1][0].mask_mod, 2, 1, 8, 8, "cpu"), create_mask(window, 5, 1, 8, 8, "cpu")[3:])
+
+
 def test_spec_spelling():
     assert str(ROWS) == repr(ROWS) == "TensorChunkSpec(0)"
     assert (COLUMNS.split_dim, COLUMNS.split_axis) == (1, 1)
@@ -102,6 +114,8 @@ def test_spec_counts(error):
         split_args_kwargs_into_chunks((), {"a": grid(4), "b": 1}, 2, None, {"a": ROWS})
     with pytest.raises(error, match="holds 2 values, but its chunk spec holds 1"):
         merge_chunks([(grid(2), grid(2))], [ROWS])
+    with pytest.raises(error, match="must be equal"):
+        merge_chunks([(grid(2), "a"), (grid(2), "b")], [ROWS, "any spec"])
 
 
 @pytest.mark.parametrize(
@@ -110,7 +124,7 @@ def test_spec_counts(error):
         (lambda: split_args_kwargs_into_chunks((), {"x": grid(3)}, 4), ValueError, r"kwargs\['x'\] has 3 rows.* 4"),
         (lambda: split_args_kwargs_into_chunks((grid(3),), None, 0), ValueError, "positive integer"),
         (lambda: split_args_kwargs_into_chunks(grid(3), None, 1), TypeError, "args is a tuple"),
-        (lambda: split_args_kwargs_into_chunks((grid(3),), None, 1, (0,)), TypeError, r"spec\[0\] is 0"),
+        (lambda: split_args_kwargs_into_chunks((grid(3),), None, 1, (0,)), TypeError, r"args\[0\] is 0"),
         (lambda: split_args_kwargs_into_chunks((grid(3),), None, 1, (sw.Partial(),)), TypeError, "Partial"),
         (lambda: merge_chunks([grid(3)], TensorChunkSpec(2)), ValueError, "no dim 2"),
         (lambda: merge_chunks([grid(3), grid(3, 4)]), ValueError, "agree on the other dims"),

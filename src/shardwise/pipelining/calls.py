@@ -30,7 +30,7 @@ def argument_leaves(signature: inspect.Signature, args: Sequence[Any], kwargs: M
     """The leaves of a call, defaults too, by a path that starts with the argument's name however it was passed."""
     bound = signature.bind(*args, **kwargs)
     bound.apply_defaults()
-    named = {}
+    named: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         named |= value if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: value}
     return trees.leaves(named)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise.pipelining import rows, trees
 from shardwise.pipelining.rows import Deal
-from shardwise.pipelining.specs import SpecMismatchError, dims_by_path
+from shardwise.pipelining.specs import MismatchError, dims_by_path
 from shardwise.pipelining.trees import Path
 
 # The attribute by which a chunk of a sharded batch knows its dim, its place among the chunks and the deal.
@@ -35,7 +35,7 @@ def split_args_kwargs_into_chunks(
     if not hasattr(chunks, "__index__") or operator.index(chunks) < 1:
         raise ValueError(f"chunks must be a positive integer, not {chunks!r}.")
     if isinstance(args_chunk_spec, tuple | list) and len(args_chunk_spec) != len(args):
-        raise SpecMismatchError(
+        raise MismatchError(
             f"There are {len(args)} positional arguments, but {len(args_chunk_spec)} chunk specs. Give one for each."
         )
     call = {"args": tuple(args), "kwargs": kwargs}
@@ -43,7 +43,7 @@ def split_args_kwargs_into_chunks(
     for name, spec in (("args", args_chunk_spec), ("kwargs", kwargs_chunk_spec)):
         dims = dims_by_path(call[name], spec, name)
         for path, leaf in trees.leaves(call[name]).items():
-            dim = _dim_to_cut(leaf, dims[path], trees.spell(name, path))
+            dim = dims[path]
             if dim is None:
                 continue
             if leaf.shape[dim] < chunks:
@@ -71,20 +71,12 @@ def merge_chunks(chunks: Iterable[Any], chunk_spec: Any = None) -> Any:
     dims = dims_by_path(chunks[0], chunk_spec, "chunks[0]")
     to_join: dict[Path, tuple[list[Tensor], int]] = {}
     for path, column in columns.items():
-        dim = _dim_to_cut(column[0], dims[path], trees.spell("chunks[0]", path))
+        dim = dims[path] if isinstance(column[0], Tensor) else None
         _check_column(column, dim, path)
         if dim is not None:
             to_join[path] = column, dim
     merged = dict(zip(to_join, _join_alike(list(to_join.values())), strict=True))
     return trees.map_leaves(merged.get, chunks[0])
-
-
-def _dim_to_cut(leaf: Any, dim: int | None, name: str) -> int | None:
-    if dim is None or not isinstance(leaf, Tensor) or leaf.ndim == 0:
-        return None
-    if not -leaf.ndim <= dim < leaf.ndim:
-        raise ValueError(f"{name} has shape {list(leaf.shape)}, so it has no dim {dim}. Change its chunk spec.")
-    return dim % leaf.ndim
 
 
 def _chunk_of(call: Any, cut: dict[Path, list[Tensor]], index: int) -> Any:
@@ -139,7 +131,7 @@ def _columns(chunks: list[Any]) -> dict[Path, list[Any]]:
         leaves = trees.leaves(chunk)
         if leaves.keys() != columns.keys():
             first, other = ([trees.spell("chunk", path) for path in paths] for paths in (columns, leaves))
-            raise ValueError(f"Chunk 0 holds {first}, but chunk {index} holds {other}. Give all chunks one structure.")
+            raise MismatchError(f"Chunk 0 holds {first}, but chunk {index} holds {other}. Give them one structure.")
         for path, leaf in leaves.items():
             columns[path].append(leaf)
     return columns
@@ -156,7 +148,7 @@ def _check_column(column: list[Any], dim: int | None, path: Path) -> None:
             fits = fits and all(leaf.shape[other] == first.shape[other] for other in range(leaf.ndim) if other != dim)
             rule = f"Tensors that are joined on dim {dim} must agree on the other dims. Pad them, or change the spec."
         if not fits:
-            raise ValueError(
+            raise MismatchError(
                 f"{trees.spell('chunks[0]', path)} is {_show(first)}, but {trees.spell(f'chunks[{index}]', path)} is "
                 f"{_show(leaf)}, which differs. {rule}"
             )

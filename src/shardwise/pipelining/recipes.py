@@ -104,7 +104,7 @@ def _folded(recipe: Callable[[_Seat], Phases], seat: _Seat) -> list[Action]:
 
 
 def _play(phases: Phases, orders: dict[str, list[tuple[int, int]]]) -> list[Action]:
-    queues = {name: deque(order) for name, order in orders.items()} | {"W": deque()}
+    queues = {name: deque(order) for name, order in (orders | {"W": []}).items()}
     actions = []
     for repeats, pattern in phases:
         for word in pattern.split() * repeats:

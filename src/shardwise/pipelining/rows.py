@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise.pipelining.trees import is_block_mask
 from shardwise.tensor.aliasing import viewed
 from shardwise.tensor.cuts import Spans, axes_of, is_simple, joined, simple_cut
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -47,6 +49,8 @@ def count(rows: Spans) -> int:
 
 def take(tensor: Tensor, dim: int, deal: Deal) -> list[Tensor]:
     """The chunks of `tensor`. Each rank gives the rows that it holds, as a view if they lie together."""
+    if is_block_mask(tensor):
+        return [_select_from_mask(tensor, rows) for rows in deal]
     if not isinstance(tensor, DTensor):
         return [_select(tensor, dim, rows) for rows in deal]
     if tensor._mirror is not None:
@@ -115,6 +119,18 @@ def _chunk_layout(whole: Layout, dim: int, rows: Spans) -> Layout:
 def _select(tensor: Tensor, dim: int, rows: Spans) -> Tensor:
     parts = [tensor.narrow(dim, start, stop - start) for start, stop in rows or ((0, 0),)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _select_from_mask(mask: Any, rows: Spans) -> Any:
+    """Rows of a BlockMask. Its function goes on seeing each row's number in the whole batch."""
+    numbers = torch.cat([torch.arange(start, stop, device=mask.kv_indices.device) for start, stop in rows])
+    tables = (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)
+    return type(mask).from_kv_blocks(
+        *(None if table is None else table[numbers] for table in tables),
+        BLOCK_SIZE=mask.BLOCK_SIZE,
+        mask_mod=lambda row, head, query, key: mask.mask_mod(numbers[row], head, query, key),
+        seq_lengths=mask.seq_lengths,
+    )
 
 
 def _interleave(chunks: Sequence[Tensor], dim: int, deal: Deal) -> Tensor:

@@ -5,13 +5,15 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from shardwise.pipelining import trees
 from shardwise.pipelining.trees import Path
 from shardwise.tensor.placements import Placement, Replicate
 
 
-class SpecMismatchError(ValueError, AssertionError):
-    """A chunk spec does not fit its values. Code written for PyTorch expects the one type, for Paddle the other."""
+class MismatchError(ValueError, AssertionError):
+    """Chunks and specs do not fit together. Code written for PyTorch or Paddle may catch either type."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,49 +54,59 @@ def _from_dims(dims: Any) -> Any:
 
 def dims_by_path(tree: Any, spec: Any, name: str) -> dict[Path, int | None]:
     """The dim to cut for each leaf of `tree`, or None for a leaf that stays whole. With no spec, it is dim 0."""
-    if spec is None:
-        return dict.fromkeys(trees.leaves(tree), 0)
-    return _match(tree, _dims(spec, ()), (), name)
+    specs = _match(tree, TensorChunkSpec(0) if spec is None else _plain(spec), (), name)
+    return {path: _dim(leaf, specs[path], trees.spell(name, path)) for path, leaf in trees.leaves(tree).items()}
 
 
-def _dims(spec: Any, path: Path) -> Any:
-    """`spec` as plain dicts and lists of dims."""
-    if spec is None or spec is Replicate or isinstance(spec, Replicate):
+def _dim(leaf: Any, spec: Any, name: str) -> int | None:
+    shape = leaf.shape if isinstance(leaf, Tensor) else ()
+    if trees.is_block_mask(leaf) and leaf.shape[0] > 1:
+        shape = leaf.shape[:1]
+    if spec is None or not shape:
         return None
-    if isinstance(spec, TensorChunkSpec):
-        return spec.split_dim
+    if not isinstance(spec, TensorChunkSpec):
+        raise TypeError(f"The chunk spec of {name} is {spec!r}. Use TensorChunkSpec(dim), sw.Replicate() or None.")
+    if not -len(shape) <= spec.split_dim < len(shape):
+        raise ValueError(f"{name} of shape {list(leaf.shape)} has no dim {spec.split_dim} to cut. Change its spec.")
+    return spec.split_dim % len(shape)
+
+
+def _plain(spec: Any) -> Any:
+    """`spec` in plain dicts and lists, with None for Replicate(). A placement is a dataclass, but no nest."""
+    if spec is Replicate or isinstance(spec, Placement):
+        return None if spec is Replicate or spec.is_replicate() else repr(spec)
     inside = trees.children(spec)
-    if inside is None or isinstance(spec, Placement):
-        raise TypeError(f"{trees.spell('spec', path)} is {spec!r}. Use TensorChunkSpec(dim), sw.Replicate() or None.")
-    inside = {key: _dims(child, (*path, key)) for key, child in inside.items()}
+    if inside is None:
+        return spec
+    inside = {key: _plain(child) for key, child in inside.items()}
     return inside if trees.is_keyed(spec) else list(inside.values())
 
 
-def _match(tree: Any, spec: Any, path: Path, name: str) -> dict[Path, int | None]:
-    """One dim serves a whole nest, keys match keys, and beyond that only the number of leaves has to agree."""
-    paths, dims = list(trees.leaves(tree, path)), list(trees.leaves(spec).values())
+def _match(tree: Any, spec: Any, path: Path, name: str) -> dict[Path, Any]:
+    """One spec serves a whole nest, keys match keys, and beyond that only the number of leaves has to agree."""
+    paths, specs = list(trees.leaves(tree, path)), list(trees.leaves(spec).values())
     if not isinstance(spec, dict | list):
         return dict.fromkeys(paths, spec)
     values = trees.children(tree) or {}
     if trees.is_keyed(tree) and isinstance(spec, dict):
         if values.keys() != spec.keys():
-            raise SpecMismatchError(
+            raise MismatchError(
                 f"{trees.spell(name, path)} has the keys {list(values)}, but its chunk spec has {list(spec)}. "
                 "Give one spec for each key."
             )
     elif not _line_up(tree, spec):
-        if len(paths) != len(dims):
-            raise SpecMismatchError(
-                f"{trees.spell(name, path)} holds {len(paths)} values, but its chunk spec holds {len(dims)}. "
+        if len(paths) != len(specs):
+            raise MismatchError(
+                f"{trees.spell(name, path)} holds {len(paths)} values, but its chunk spec holds {len(specs)}. "
                 "Give one spec for each value."
             )
         # Look through a wrapper that only one side has, since there may be keys to match inside it.
         if isinstance(spec, list) and len(spec) == 1:
             return _match(tree, spec[0], path, name)
         if len(values) != 1:
-            return dict(zip(paths, dims, strict=True))
+            return dict(zip(paths, specs, strict=True))
         spec = dict.fromkeys(values, spec)
-    found: dict[Path, int | None] = {}
+    found: dict[Path, Any] = {}
     for key, value in values.items():
         found |= _match(value, spec[key], (*path, key), name)
     return found

@@ -19,9 +19,14 @@ def is_keyed(node: Any) -> bool:
     return isinstance(node, Mapping) or (dataclasses.is_dataclass(node) and not isinstance(node, type))
 
 
+def is_block_mask(node: Any) -> bool:
+    """Whether `node` is a mask for flex attention, which is slow to import. Its tensors mean nothing on their own."""
+    return type(node).__name__ == "BlockMask" and hasattr(node, "mask_mod")
+
+
 def children(node: Any) -> dict[Any, Any] | None:
     """The values directly inside `node`, by key or index. None for a leaf."""
-    if isinstance(node, torch.Tensor | torch.Size) or getattr(type(node), "_is_tree_leaf", False):
+    if isinstance(node, torch.Tensor | torch.Size) or hasattr(type(node), "_is_tree_leaf") or is_block_mask(node):
         return None
     if isinstance(node, Mapping):
         return dict(node.items())
