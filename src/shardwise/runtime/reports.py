@@ -49,7 +49,8 @@ class Failure:
         while frames and frames.tb_next and _is_starter(frames.tb_frame.f_globals.get("__name__", "")):
             frames = frames.tb_next
         detail = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-        return cls(rank, fate, detail, secondhand=_is_secondhand(error))
+        code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        return cls(rank, fate, detail, code, _is_secondhand(error))
 
     @classmethod
     def of_exit(cls, rank: int, code: int) -> "Failure":
@@ -58,6 +59,10 @@ class Failure:
         names = {number.value: number.name for number in signal.Signals}
         hint = "If nobody killed it, the machine may have run out of memory." if -code == signal.SIGKILL else ""
         return cls(rank, f"was killed by {names.get(-code, 'a signal')} (signal {-code})", hint, 128 - code)
+
+    def from_signal(self, number: int) -> bool:
+        """Whether this is just how the signal `number`, which all the ranks got, ended one of them."""
+        return self.secondhand or self.exit_code == 128 + number
 
     def __str__(self) -> str:
         if self.fate.startswith("raised"):

@@ -49,9 +49,10 @@ class Parcel:
         try:
             _CallPickler(buffer, names).dump((fn, tuple(args)))
         except Exception as error:
+            name = getattr(fn, "__qualname__", repr(fn))
             raise TypeError(
-                f"{getattr(fn, '__qualname__', 'The function')} or its args cannot be sent to another process: {error}. "
-                "Make that object inside the function, which should be defined at the top level of a module, "
+                f"The function {name} cannot be sent to another process, because of a value that it uses or is given: "
+                f"{error}. Make that value inside the function, define the function at the top level of a module, "
                 "or use sw.simulate."
             ) from None
         ours = [entry for entry in warnings.filters if entry[2].__module__ == errors.__name__]

@@ -86,5 +86,7 @@ def _run_threads(simulation: Simulation, threads: list[threading.Thread]) -> Non
             ctypes.pythonapi.PyThreadState_SetAsyncExc(running, ctypes.py_object(KeyboardInterrupt))
         simulation.finished.wait(_UNWIND_SECONDS)
         raise
-    for thread in threads:
-        thread.join()
+    finally:
+        if simulation.finished.is_set():
+            for thread in threads:
+                thread.join()

@@ -1,0 +1,89 @@
+"""The `--out` folder of a training run: its settings, its checkpoint and its finished model."""
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What makes a run the run it is. The mesh is not among them, since it never changes the result."""
+
+    model: str | None
+    data: str | None
+    data_fingerprint: str
+    text_field: str | None
+    batch_size: int
+    seq_len: int
+    seed: int
+    dropout: float | None
+    clip: float | None
+    lr: float
+    steps: int
+
+
+_MAY_CHANGE = ("data", "text_field", "lr", "steps")  # the fingerprint tells whether the documents are the same
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoint = path / "checkpoint"
+        self.model = path / "model"
+        self._settings = path / "run.json"
+
+    def check_unused(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"--out names a folder, but {self.path} is a file. Choose another name.")
+        if self.checkpoint.exists() or self.model.exists():
+            raise ValueError(f"{self.path} already holds a run. Continue it with --resume, or choose another --out.")
+
+    def read_settings(self) -> Settings:
+        if not self._settings.is_file():
+            raise ValueError(f"{self.path} holds no run to resume. Check --out, or leave --resume out to start one.")
+        try:
+            saved = json.loads(self._settings.read_bytes())
+            if all(isinstance(saved[field.name], field.type) for field in dataclasses.fields(Settings)):  # type: ignore[arg-type]
+                return Settings(**saved)
+        except (ValueError, TypeError, KeyError):
+            pass
+        raise ValueError(f"{self._settings} is damaged, so the run cannot be resumed. Restore it from a copy.")
+
+    def check_same_run(self, saved: Settings, asked: Settings) -> None:
+        for name, before in dataclasses.asdict(saved).items():
+            now = getattr(asked, name)
+            if name in _MAY_CHANGE or now == before:
+                continue
+            if name == "data_fingerprint":
+                problem = f"other data ({saved.data or 'the built-in text'}, as it was then)"
+            else:
+                option = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+                problem = f"no {option}" if before is None else f"{option} {before}"
+                problem += f", not {now}"
+            raise ValueError(f"The run in {self.path} has {problem}. Resume it as it was, or choose another --out.")
+
+    @contextlib.contextmanager
+    def claimed(self, settings: Settings) -> Iterator[None]:
+        """Keeps other runs out of the folder, and writes the settings."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"Another run is writing to {self.path}. Choose another --out.") from None
+            except OSError:  # some network file systems have no locks
+                pass
+            draft = self._settings.with_suffix(".draft")
+            with open(draft, "w") as file:
+                print(json.dumps(dataclasses.asdict(settings), indent=2), file=file, flush=True)
+                os.fsync(file.fileno())
+            draft.replace(self._settings)
+            yield
+        finally:
+            os.close(lock)

@@ -1,0 +1,56 @@
+import dataclasses
+import threading
+
+import pytest
+import torch
+
+import shardwise as sw
+from shardwise import collectives
+
+
+def pass_round(rank):
+    @dataclasses.dataclass
+    class Sample:
+        tokens: torch.Tensor
+        name: str
+
+    def tree(owner):
+        shared = torch.arange(6.0).view(2, 3).t() + owner
+        scalars = (torch.tensor(True), torch.tensor(1j).conj(), torch.empty(0, 2), None, 4)
+        return {"sample": Sample(shared, "a"), "again": shared, "scalars": scalars}
+
+    group = [2, 0, 1]
+    member = group.index(rank)
+    sent = tree(rank)
+    sent["again"].requires_grad_()
+    collectives.send(sent, (member + 1) % 3, group=group)
+    collectives.send("second", (member + 1) % 3, group=group)
+    sent["again"].detach().zero_()
+
+    got, expected = collectives.recv((member - 1) % 3, group=group), tree(group[member - 1])
+    assert got["sample"].tokens is got["again"]
+    assert not got["again"].requires_grad
+    torch.testing.assert_close((got["again"], got["scalars"]), (expected["again"], expected["scalars"]))
+    assert collectives.recv((member - 1) % 3, group=group) == "second"
+    collectives.barrier(("any", 1))
+    return collectives.all_gather_object({"text": "x" * rank * 1000, "rank": torch.tensor(rank)}, group=group)
+
+
+@pytest.mark.parametrize("transport", ["simulated", "shm", "gloo"])
+def test_any_value_arrives_whole_and_in_order(transport, monkeypatch):
+    if transport == "gloo":
+        monkeypatch.setenv("SHARDWISE_TRANSPORT", "gloo")
+    for answers in (sw.simulate if transport == "simulated" else sw.launch)(pass_round, ranks=3):
+        assert [(len(each["text"]), each["rank"].item()) for each in answers] == [(2000, 2), (0, 0), (1000, 1)]
+
+
+def test_gathered_objects_are_copies():
+    mine = [1]
+    assert sw.simulate(lambda rank: collectives.all_gather_object(mine)[rank].append(2), ranks=2) == [None, None]
+    assert mine == [1]
+
+
+@pytest.mark.parametrize("call", [collectives.all_gather_object, lambda value: collectives.send(value, 0)])
+def test_a_value_that_cannot_be_sent(call):
+    with pytest.raises(TypeError, match="cannot be sent"):
+        call({"lock": threading.Lock()})
