@@ -1,0 +1,23 @@
+"""Sharded tensors."""
+
+from shardwise.tensor import rules as rules
+from shardwise.tensor.constructors import distribute_tensor, empty, full, ones, rand, randn, zeros
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.extending import local_map, register_rule
+from shardwise.tensor.placements import Partial, Replicate, Shard
+
+__all__ = [
+    "DTensor",
+    "Partial",
+    "Replicate",
+    "Shard",
+    "distribute_tensor",
+    "empty",
+    "full",
+    "local_map",
+    "ones",
+    "rand",
+    "randn",
+    "register_rule",
+    "zeros",
+]

@@ -1,0 +1,54 @@
+"""Private names that the sharded tensor needs: wrappers, version counters, the autograd engine and custom Functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import function
+
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+without_interception = torch._C.DisableTorchFunctionSubclass
+shares_storage = torch._C._is_alias_of
+current_backward = torch._C._current_graph_task_id
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+
+_UNVERSIONED = "_shardwise_unversioned"
+
+
+def version(tensor: Tensor) -> int | None:
+    """A number that every write to `tensor` changes, or None if a write could go unnoticed."""
+    if tensor.is_inference() or hasattr(tensor.untyped_storage(), _UNVERSIONED):
+        return None
+    return tensor._version
+
+
+def unversioned_alias(tensor: Tensor) -> Tensor:
+    """`tensor.data`. Writes through it bypass the version counter, so `version` stops trusting the storage."""
+    setattr(tensor.untyped_storage(), _UNVERSIONED, True)
+    return tensor.data
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls `callback` when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def function_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a custom Function as PyTorch would, below anything that `intercept_functions` installed."""
+    return super(function._SingleLevelFunction, cls).apply(*args, **kwargs)
+
+
+def intercept_functions(apply: Callable[..., Any]) -> None:
+    """Sends every custom Function's `apply` through `apply(cls, *args)`, also one that was bound earlier."""
+    setattr(function._SingleLevelFunction, "apply", classmethod(apply))  # noqa: B010
+
+
+def has_setup_context(cls: Any) -> bool:
+    return bool(function._is_setup_context_defined(cls.setup_context))
+
+
+def context_class(cls: Any) -> Any:
+    """The class of the `ctx` objects, which are also the graph nodes, of a custom Function."""
+    return cls._backward_cls

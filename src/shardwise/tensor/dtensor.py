@@ -1,0 +1,166 @@
+"""The sharded tensor: a wrapper without storage that has the global shape and holds this rank's piece."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.tensors import make_wrapper, without_interception
+from shardwise.errors import ShardwiseError
+from shardwise.mesh import DeviceMesh
+from shardwise.tensor.layout import Layout
+from shardwise.tensor.placements import Placement, to_placements
+
+if TYPE_CHECKING:
+    from shardwise.tensor.aliasing import Mirror
+    from shardwise.tensor.leaves import Leaf
+    from shardwise.tensor.operands import Reduced
+
+
+class DTensor(Tensor):
+    """A tensor that is cut over a mesh, and behaves as the whole tensor would on one device.
+
+    Make one with `distribute_tensor`, `DTensor.from_local` or a constructor such as `shardwise.zeros`. Every rank of the
+    mesh must apply the same ops to it. Autograd runs on the pieces; the wrapper has no graph of its own.
+    """
+
+    __slots__ = ("_layout", "_local")
+
+    _local: Tensor
+    _layout: Layout
+    _leaf: "Leaf | None" = None
+    _mirror: "Mirror | None" = None
+    _reduced: "Reduced | None" = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "DTensor":
+        raise TypeError("Make a DTensor with sw.distribute_tensor, sw.DTensor.from_local or sw.zeros and its kin.")
+
+    # The modules that do the work build on this class, so the methods below import them late.
+
+    @staticmethod
+    def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Placement] | None = None) -> "DTensor":
+        """The tensor whose piece on this rank is `local`. Lengths that the placements leave open are asked for."""
+        from shardwise.tensor.constructors import from_local
+
+        return from_local(local, device_mesh, placements)
+
+    def to_local(self) -> Tensor:
+        """This rank's piece, which shares its memory. Replicas are taken to be used alike, and count once."""
+        from shardwise.tensor.exits import to_local
+
+        return to_local(self)
+
+    def full_tensor(self) -> Tensor:
+        """A copy of the whole tensor. Every rank is taken to use it alike, and its gradient counts once."""
+        from shardwise.tensor.exits import full_tensor
+
+        return full_tensor(self)
+
+    def redistribute(
+        self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
+    ) -> "DTensor":
+        """The same value, cut in another way or held by another mesh."""
+        from shardwise.tensor.exits import redistribute
+
+        return redistribute(self, device_mesh, placements)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return self._layout.mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return to_placements(self._layout)
+
+    # Models ask for these all the time, so they skip the dispatch.
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self._layout.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._local.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device(self._layout.mesh.device_type) if self._layout.outside else self._local.device
+
+    def dim(self) -> int:
+        return len(self._layout.shape)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        layout = self._layout
+        grad = ", requires_grad=True" if self._local.requires_grad else ""
+        return f"DTensor({described(self)}, placements={list(self.placements)}, {layout.mesh}{grad})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DTensor":
+        twin = memo[id(self)] = wrap(copy.deepcopy(self.detach()._local, memo), self._layout)
+        if not self.is_leaf:
+            raise RuntimeError("Only leaf tensors support deepcopy. Use .detach().clone() for a computed one.")
+        twin.requires_grad_(self.requires_grad)
+        if self.requires_grad and self.grad is not None and not isinstance(self, torch.nn.Parameter):
+            twin.grad = self.grad.detach().clone()
+        own = {name: value for name, value in vars(self).items() if name not in ("_leaf", "_mirror", "_reduced")}
+        vars(twin).update(copy.deepcopy(own, memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TypeError(
+            "A DTensor cannot be pickled, since this rank holds only a piece of it. "
+            "Use .full_tensor() or .to_local(), or sw.save for a checkpoint."
+        )
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # Only calls that bypass __torch_function__ come here. Reading a number, as torch.arange(t) does, is safe.
+        if func is torch.ops.aten._local_scalar_dense.default:
+            return args[0].full_tensor().item()
+        raise ShardwiseError(
+            f"A DTensor reached {func} by a route that shardwise cannot follow, such as torch.tensor(t), torch.func, "
+            "TorchScript or a C++ extension. Pass t.full_tensor() or t.clone() instead, or use sw.local_map."
+        )
+
+
+def _first_wrapper(*args: Any) -> DTensor:
+    """Importing shardwise leaves PyTorch as it is. The bridge for custom Functions comes with the first DTensor."""
+    from shardwise.tensor import bridge
+
+    global _make
+    bridge.install()
+    _make = make_wrapper
+    return _make(*args)
+
+
+_make: Callable[..., DTensor] = _first_wrapper
+
+
+def wrap(local: Tensor, layout: Layout) -> DTensor:
+    """The DTensor whose piece is `local`, as it is: nothing is checked, and its gradient is not converted."""
+    if local.is_cpu:
+        result = _make(DTensor, layout.shape, None, None, None, local.dtype)
+    else:
+        device = layout.mesh.device_type if layout.outside else local.device
+        result = _make(DTensor, layout.shape, None, None, None, local.dtype, torch.strided, device)
+    result._local = local
+    result._layout = layout
+    return result
+
+
+def rebind(tensor: DTensor, local: Tensor, layout: Layout) -> None:
+    """Makes `tensor` stand for another piece and layout, keeping its identity."""
+    with without_interception():
+        Tensor.data.__set__(tensor, wrap(local, layout))  # type: ignore[attr-defined]
+    tensor._local, tensor._layout, tensor._reduced = local, layout, None
+
+
+def described(value: Tensor) -> str:
+    """Reads like `float32[7/dp(4,3), 512/tp]`."""
+    shape = value._layout if isinstance(value, DTensor) else list(value.shape)
+    return f"{str(value.dtype).removeprefix('torch.')}{shape}"

@@ -1,0 +1,134 @@
+"""What happens to an op that has no rule for its operands: they are gathered, and every rank runs the whole op."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise._torch.pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from shardwise._torch.tensors import shares_storage, version
+from shardwise.errors import FallbackWarning
+from shardwise.tensor.aliasing import Mirror, viewed
+from shardwise.tensor.dtensor import DTensor, described, wrap
+from shardwise.tensor.gradients import leave
+from shardwise.tensor.layout import Layout
+from shardwise.tensor.leaves import tracked
+from shardwise.tensor.operands import mesh_of, piece_of
+from shardwise.tensor.redistribute import move
+
+_IN_PLACE_OPERATORS = frozenset(
+    f"__{name}__"
+    for name in ["setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "ilshift", "irshift"]
+)
+
+
+def name_of(func: Callable[..., Any]) -> str:
+    """The name that the user wrote, without its module."""
+    name = getattr(func, "__name__", None) or repr(func)
+    return getattr(func, "__self__").__name__ if name in ("__get__", "__set__") else name  # noqa: B009
+
+
+def written(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a call writes to, going by PyTorch's naming."""
+    name = name_of(func).partition(".")[0]
+    in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    return tree_leaves([first if in_place else [], kwargs.get("out", [])])
+
+
+def fallback(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Gives the right answer for any op, and warns once if that took a gather."""
+    sharded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, DTensor)]
+    if any(each._layout.axes(*range(each.ndim)) for each in sharded):
+        warned = sharded[0]._layout.mesh._world.state.setdefault(FallbackWarning, set())
+        if func not in warned:
+            warnings.warn(
+                f"{name_of(func)} has no rule for {', '.join(map(described, sharded))}, so its operands were gathered. "
+                "The result is right. To keep the work cut, use sw.register_rule or sw.local_map.",
+                FallbackWarning,
+                stacklevel=_user_level(),
+            )
+            warned.add(func)
+    return gathered(func, *args, **kwargs)
+
+
+def gathered(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs `func` on the whole operands. Writes reach the operands, and views of them stay views."""
+    values, structure = tree_flatten((args, kwargs))
+    mesh = mesh_of(values)
+    targets = set(map(id, written(func, args, kwargs)))
+    operands = {id(value): value for value in values if isinstance(value, Tensor)}
+    wholes = {key: _Whole(value, Layout(mesh, value.shape)) for key, value in operands.items()}
+    args, kwargs = tree_unflatten(
+        [wholes[id(each)].piece if id(each) in wholes else each for each in values], structure
+    )
+    result = func(*args, **kwargs)
+    for key, whole in wholes.items():
+        if key in targets or version(whole.piece) != whole.version:
+            whole.write_back()
+
+    def wrapped(output: Any) -> Any:
+        if not isinstance(output, Tensor):
+            return output
+        if output.layout != torch.strided:
+            return output  # a sparse tensor has no pieces, and as a plain tensor it counts as replicated
+        layout = Layout(mesh, output.shape).like(output)
+        for whole in wholes.values():
+            if output is whole.piece:
+                return whole.operand
+            if isinstance(whole.operand, DTensor) and shares_storage(output, whole.piece):
+                return viewed(whole.as_view(), output, layout)
+        return tracked(wrap(output, layout))
+
+    if isinstance(result, Tensor | tuple | list) and not isinstance(result, torch.Size):
+        return tree_map(wrapped, result)
+    return result
+
+
+class _Whole:
+    """One operand of a gathered call."""
+
+    def __init__(self, operand: Tensor, layout: Layout) -> None:
+        self.operand, self.layout = operand, layout
+        self.view: DTensor | None = None
+        piece = piece_of(operand, layout)
+        self.own = operand._local if isinstance(operand, DTensor) else operand
+        if piece is not self.own:
+            strides = operand._layout.dense.strides if isinstance(operand, DTensor) else None
+            if strides:
+                piece = piece.new_empty_strided(piece.shape, strides).copy_(piece)
+            elif not isinstance(operand, DTensor) or operand._layout.partial or shares_storage(piece, self.own):
+                piece = piece.clone()  # the op may write to it
+        self.piece, self.version = piece, version(piece)
+
+    def write_back(self) -> None:
+        operand, piece = self.operand, self.piece
+        if piece is self.own and (not isinstance(operand, DTensor) or piece.shape == operand.shape):
+            return
+        if piece.shape != operand.shape:
+            raise RuntimeError("A sharded tensor cannot be resized in place. Use the op's out-of-place form.")
+        if isinstance(operand, DTensor):
+            operand._local.copy_(move(piece, self.layout, operand._layout))
+        elif not self.layout.outside:
+            operand.copy_(leave(piece, self.layout))
+
+    def as_view(self) -> DTensor:
+        operand = self.operand
+        assert isinstance(operand, DTensor)
+        if self.piece is self.own:
+            return operand
+        if self.view is None:
+            self.view = wrap(self.piece, self.layout)
+            self.view._mirror = Mirror(operand, self.piece, self.layout)
+        return self.view
+
+
+def _user_level() -> int:
+    """The `stacklevel`, for the caller, of the first frame outside shardwise and torch."""
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("shardwise", "torch"):
+        frame, level = frame.f_back, level + 1
+    return level

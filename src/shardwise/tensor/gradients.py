@@ -1,0 +1,83 @@
+"""The gradient convention, and its conversion where plain tensors enter and leave.
+
+Inside the wrapper, a piece's gradient is that of the sum of all ranks' computations. So a replicated value has a pending
+sum as its gradient, a pending sum has a replicated one, and no rule needs gradient logic. Outside, a plain tensor has
+the true gradient on every rank.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.tensor.layout import Layout
+from shardwise.tensor.redistribute import combine, move
+
+
+def gradient_layout(layout: Layout) -> Layout:
+    """The layout in which autograd holds the gradient of a tensor that has `layout`."""
+    return layout.with_partial(layout.replicated)
+
+
+def share(layout: Layout, axes: tuple[int, ...]) -> float:
+    """This rank's part of a gradient that the replicas along `axes` have in common.
+
+    The parts are powers of two, so they add up exactly, and none is zero, so an infinite derivative does not turn NaN.
+    """
+    part = 1.0
+    for axis in axes:
+        ranks = layout.mesh.shape[axis]
+        power = 1 << math.ceil(math.log2(ranks))
+        part *= (1 if layout.coordinate[axis] < 2 * ranks - power else 2) / power
+    return part
+
+
+def inner_gradient(piece: Tensor, source: Layout, owner: Layout) -> Tensor:
+    """Takes a true gradient, whose piece in `source` is `piece`, to the form in which autograd holds it for `owner`."""
+    common = tuple(axis for axis in owner.replicated if axis in source.replicated)
+    piece = move(piece, source, owner.with_partial([axis for axis in owner.replicated if axis not in common]))
+    return piece * share(owner, common) if common else piece
+
+
+def enter(plain: Tensor, layout: Layout) -> Tensor:
+    """Takes `plain` as this rank's piece in `layout`. Backward sums the replicas' gradients."""
+    if layout.outside:
+        return plain.detach().to("meta").requires_grad_(plain.requires_grad)
+    if plain.requires_grad and torch.is_grad_enabled() and layout.replicated:
+        return _Entering.apply(plain, layout)
+    return plain
+
+
+def leave(piece: Tensor, layout: Layout) -> Tensor:
+    """Gives out a piece as a plain tensor. Backward counts the replicas once."""
+    if piece.requires_grad and torch.is_grad_enabled():
+        return _Leaving.apply(piece, layout)
+    return torch.empty(0, dtype=piece.dtype, device=layout.mesh.device_type) if layout.outside else piece.detach()
+
+
+class _Entering(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plain: Tensor, layout: Layout) -> Tensor:
+        ctx.owner = layout
+        return plain
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        owner = ctx.owner
+        return leave(combine(grad, owner.mesh, owner.replicated), owner.with_partial(())), None
+
+
+class _Leaving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, piece: Tensor, layout: Layout) -> Tensor:
+        ctx.owner = layout
+        return leave(piece, layout) if layout.outside else piece
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        owner = ctx.owner
+        if owner.outside:
+            return grad.new_empty(owner.local_shape, device="meta"), None
+        source = owner.with_partial(())
+        return inner_gradient(enter(grad, source), source, owner), None

@@ -1,0 +1,120 @@
+"""The gradients of leaves, summed over replicas once, in buckets, when backward ends.
+
+Autograd accumulates into the piece's `.grad`, which therefore holds only what has not been summed yet. What has been
+summed rests in `Leaf.grad`. Keeping the two apart is what stops accumulation from summing anything twice.
+"""
+
+import contextlib
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from shardwise import collectives
+from shardwise._torch.tensors import after_backward, current_backward
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.gradients import gradient_layout, inner_gradient
+from shardwise.tensor.layout import Layout
+
+_serials = itertools.count()
+
+
+class Leaf:
+    """A leaf's summed gradient. Its piece's hook owns it, so it lives for as long as the graph needs it."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout.with_partial(())
+        self.axes = layout.replicated
+        self.serial = next(_serials)  # ranks make their leaves in one order, but may reach them in different ones
+        self.grad: DTensor | None = None
+        self.held = False
+        self.hooks: OrderedDict[int, Callable[[], None]] = OrderedDict()
+
+    def arrived(self, piece: Tensor) -> None:
+        if self.held or piece.grad is None:
+            return
+        if self.axes and not self.hooks:
+            self.layout.mesh._world.state.setdefault(_Queue, _Queue()).add(self, piece)
+            return
+        _settle({self: piece})
+        for hook in list(self.hooks.values()):
+            hook()
+
+
+class _Queue:
+    """One rank's leaves that wait for backward to end."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[Leaf, Tensor] = {}
+        self.backward = -1
+
+    def add(self, leaf: Leaf, piece: Tensor) -> None:
+        self.waiting[leaf] = piece
+        if self.backward != current_backward():
+            self.backward = current_backward()
+            after_backward(self.flush)
+
+    def flush(self) -> None:
+        waiting, self.waiting, self.backward = self.waiting, {}, -1
+        _settle(waiting)
+
+
+def tracked(tensor: DTensor) -> DTensor:
+    """Gives `tensor` back, ready to collect its gradient if it is a leaf that requires one."""
+    piece = tensor._local
+    if tensor._leaf is None and piece.requires_grad and piece.is_leaf:
+        tensor._leaf = Leaf(tensor._layout)
+        piece.register_post_accumulate_grad_hook(tensor._leaf.arrived)
+    return tensor
+
+
+def gradient_of(tensor: DTensor) -> DTensor | None:
+    """The true gradient so far, as a pending sum if some of it has not been summed. It never communicates."""
+    leaf, pending = tensor._leaf, tensor._local.grad
+    if pending is None:
+        return None if leaf is None else leaf.grad
+    if leaf is not None and leaf.grad is not None:
+        pending = tensor._local.grad = pending + inner_gradient(leaf.grad._local, leaf.layout, tensor._layout)
+        leaf.grad = None
+    return wrap(pending, gradient_layout(tensor._layout))
+
+
+@contextlib.contextmanager
+def deferred(parameters: Iterable[DTensor]) -> Iterator[None]:
+    """Lets several backward passes accumulate on this rank, and sums the parameters' gradients once, at the end."""
+    pieces = {leaf: each._local for each in parameters if (leaf := tracked(each)._leaf) is not None and not leaf.held}
+    for leaf in pieces:
+        leaf.held = True
+    try:
+        yield
+    finally:
+        for leaf in pieces:
+            leaf.held = False
+    reached = [leaf for leaf, piece in pieces.items() if piece.grad is not None]
+    _settle(pieces)
+    for hook in [hook for leaf in reached for hook in leaf.hooks.values()]:
+        hook()
+
+
+def _settle(pieces: dict[Leaf, Tensor]) -> None:
+    buckets: dict[tuple, tuple[list[Leaf], list[Tensor]]] = {}
+    for leaf in sorted(pieces, key=lambda leaf: leaf.serial):
+        grad, pieces[leaf].grad = pieces[leaf].grad, None
+        if grad is not None:
+            leaves, grads = buckets.setdefault((leaf.layout.mesh, leaf.axes, grad.device), ([], []))
+            leaves.append(leaf)
+            grads.append(grad)
+    for (mesh, axes, device), (leaves, grads) in buckets.items():
+        differentiable = any(grad.requires_grad for grad in grads)
+        with torch.set_grad_enabled(differentiable):
+            if axes and device.type != "meta":
+                grads = collectives.all_reduce(grads, group=mesh._group(axes), out=None if differentiable else grads)
+            for leaf, grad in zip(leaves, grads, strict=True):
+                if leaf.grad is None:
+                    leaf.grad = wrap(grad, leaf.layout)
+                elif differentiable:
+                    leaf.grad = wrap(leaf.grad._local + grad, leaf.layout)
+                else:
+                    leaf.grad._local.add_(grad)

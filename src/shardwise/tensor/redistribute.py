@@ -1,0 +1,114 @@
+"""Carries out planned moves on local tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import collectives
+from shardwise.mesh import DeviceMesh
+from shardwise.tensor.layout import Layout
+from shardwise.tensor.moves import Exchange, Once, Side, Sum, Take, plan_move
+
+
+def move(piece: Tensor, source: Layout, target: Layout) -> Tensor:
+    """This rank's piece in `target`. It is differentiable, and may be `piece` itself or a view of it."""
+    if source is target:
+        return piece
+    for step in plan_move(source, target):
+        if isinstance(step, Take):
+            piece = piece[step.index]
+        elif isinstance(step, Sum):
+            piece = combine(piece, source.mesh, step.axes)
+        elif isinstance(step, Once):
+            piece = keep_if(piece, step.keep)
+        elif piece.requires_grad and torch.is_grad_enabled():
+            piece = _Exchanging.apply(piece, step, _device(piece, source, target))
+        else:
+            piece = _exchange(piece, step, _device(piece, source, target))
+    return piece
+
+
+def combine(piece: Tensor, mesh: DeviceMesh, axes: tuple[int, ...], op: str = "sum") -> Tensor:
+    """All-reduces along `axes`. Only a sum is differentiable."""
+    if not axes or piece.is_meta:
+        return piece
+    return collectives.all_reduce(piece, op, group=mesh._group(axes))
+
+
+def keep_if(piece: Tensor, keep: bool) -> Tensor:
+    """`piece` or zeros, with the same graph either way, so that backward makes the same calls on every rank."""
+    return torch.where(torch.tensor(keep, device=piece.device), piece, piece.new_zeros(()))
+
+
+def connected(result: Tensor, inputs: Sequence[Any]) -> Tensor:
+    """`result`, tied to `inputs` so that backward reaches them even where this rank's piece did not use them."""
+    tracked = [each for each in inputs if isinstance(each, Tensor) and each.requires_grad]
+    if not tracked or not torch.is_grad_enabled() or not (result.is_floating_point() or result.is_complex()):
+        return result
+    return _Connecting.apply(result, *tracked)
+
+
+class _Connecting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.likes = [(each.shape, each.dtype, each.device) for each in inputs]
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad, *(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.likes)
+
+
+class _Exchanging(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, piece: Tensor, step: Exchange, device: torch.device) -> Tensor:
+        ctx.step, ctx.device = step, piece.device
+        return _exchange(piece, step, device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Exchanging.apply(grad, ctx.step.transposed(), ctx.device), None, None
+
+
+def _device(piece: Tensor, source: Layout, target: Layout) -> torch.device:
+    if target.outside:
+        return torch.device("meta")
+    return torch.device(target.mesh.device_type) if source.outside else piece.device
+
+
+def _exchange(piece: Tensor, step: Exchange, device: torch.device) -> Tensor:
+    source, target, group = step.source, step.target, step.group
+    result = (torch.empty if target.exact else torch.zeros)(target.shape, dtype=piece.dtype, device=device)
+    if piece.is_meta and result.is_meta:
+        return result
+    like = result if piece.is_meta else piece
+    sent = received = _pack(piece, source, like)
+    if group is not None:
+        direct = target.direct and not result.is_meta
+        received = result.view(-1) if direct else like.new_empty(sum(target.counts))
+        if step.op == "all_gather":
+            group.all_gather([sent], [received], [target.counts], note=step.note)
+        elif step.op == "reduce_scatter":
+            group.reduce_scatter([sent], [received], [source.counts], note=step.note)
+        else:
+            group.all_to_all(sent, received, source.counts, target.counts, note=step.note)
+        if direct:
+            return result
+    for part, share in zip(target.parts, received.split_with_sizes(target.counts), strict=True):
+        if part is not None and target.exact:
+            result[part.index] = share.view(part.shape)
+        elif part is not None:
+            result[part.index] += share.view(part.shape)
+    return result
+
+
+def _pack(piece: Tensor, side: Side, like: Tensor) -> Tensor:
+    if side.direct and not piece.is_meta:
+        return piece.resolve_conj().resolve_neg().contiguous().view(-1)
+    buffer = like.new_empty(sum(side.counts))
+    for part, share in zip(side.parts, buffer.split_with_sizes(side.counts), strict=True):
+        if part is not None:
+            share.view(part.shape).copy_(piece[part.index])
+    return buffer

@@ -1,0 +1,60 @@
+"""Facts about a tensor. None of them communicates."""
+
+from typing import Any, NoReturn
+
+from shardwise._torch.tensors import without_interception
+from shardwise.errors import ShardwiseError
+from shardwise.tensor.dispatch import Op, reads_no_values, rule
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.fallback import name_of
+from shardwise.tensor.layout import contiguous_strides
+
+
+@rule(
+    "T.size T.shape T.ndim T.dim T.ndimension T.dtype T.device numel T.nelement T.__len__ T.element_size T.itemsize "
+    "T.nbytes T.layout T.is_cpu T.is_cuda T.is_meta T.is_mps T.is_xpu T.is_xla T.is_ipu T.is_mtia T.is_maia T.is_vulkan "
+    "T.is_sparse T.is_sparse_csr T.is_mkldnn T.is_quantized T.is_nested is_floating_point is_complex is_signed "
+    "get_device result_type is_same_size T.storage_offset T.__dir__ T.sparse_dim T.dense_dim"
+)
+@reads_no_values
+def of_wrapper(func: Op, *args: Any, **kwargs: Any) -> Any:
+    with without_interception():
+        return func(*args, **kwargs)
+
+
+@rule(
+    "T.requires_grad T.is_leaf T.grad_fn T.retains_grad T.retain_grad T.output_nr T._version is_conj is_neg "
+    "is_inference T.is_pinned T.is_shared T.record_stream T.grad_dtype T.grad_dtype="
+)
+@reads_no_values
+def of_piece(func: Op, input: DTensor, *args: Any) -> Any:
+    return func(input._local, *args)
+
+
+@rule("T._base")
+@reads_no_values
+def base(func: Op, input: DTensor) -> None:
+    return None
+
+
+@rule("T.stride")
+@reads_no_values
+def stride(func: Op, input: DTensor, dim: int | None = None) -> Any:
+    strides = input._layout.strides or contiguous_strides([max(length, 1) for length in input.shape])
+    return strides if dim is None else strides[dim]
+
+
+@rule("T.is_contiguous")
+@reads_no_values
+def is_contiguous(func: Op, input: DTensor, **kwargs: Any) -> bool:
+    # The piece cannot tell: it may be contiguous on one rank and not on another.
+    return bool(func(input._layout.stand_in(), **kwargs))
+
+
+@rule("T.data_ptr T.untyped_storage T.storage T.set_ T.share_memory_ T.__dlpack__ T.is_set_to")
+@reads_no_values
+def memory(func: Op, *args: Any, **kwargs: Any) -> NoReturn:
+    raise ShardwiseError(
+        f"A DTensor has no {name_of(func)}(), since its memory is spread over the ranks. "
+        "Use .to_local() for this rank's piece, or .full_tensor() for the whole."
+    )

@@ -1,0 +1,133 @@
+"""Autograd's own calls. Whatever shows or takes a gradient does so in its true form."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from shardwise.tensor.aliasing import viewed
+from shardwise.tensor.bridge import shown_gradient, taken_gradient
+from shardwise.tensor.dispatch import Op, reads_no_values, rule
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.gradients import share
+from shardwise.tensor.leaves import gradient_of, tracked
+from shardwise.tensor.operands import finished, moved
+
+
+@rule("T.requires_grad= T.requires_grad_")
+@reads_no_values
+def requires_grad_(func: Op, input: DTensor, requires_grad: bool = True) -> DTensor | None:
+    result = func(input._local, requires_grad)
+    tracked(input)
+    return None if result is None else input
+
+
+@rule("detach")
+@reads_no_values
+def detach(func: Op, input: DTensor) -> DTensor:
+    return viewed(input, input._local.detach(), input._layout)
+
+
+@rule("detach_")
+@reads_no_values
+def detach_(func: Op, input: DTensor) -> DTensor:
+    if not input._local.is_leaf:
+        input._local, input._reduced = input._local.detach(), None
+    return input.requires_grad_(False)
+
+
+@rule("T.grad T._grad")
+@reads_no_values
+def grad(func: Op, input: DTensor) -> DTensor | None:
+    return gradient_of(input)
+
+
+@rule("T.grad= T._grad=")
+def set_grad(func: Op, input: DTensor, value: Tensor | None) -> None:
+    if value is not None and (value.shape, value.dtype) != (input.shape, input._local.grad_dtype or value.dtype):
+        raise RuntimeError("A gradient must have the shape and the dtype of its tensor.")
+    leaf = tracked(input)._leaf
+    if leaf is None:
+        input._local.grad = taken_gradient(value, input._layout)
+        return
+    if value is not None and not (isinstance(value, DTensor) and value._layout.matches(leaf.layout)):
+        value = moved(value, leaf.layout).clone()
+    leaf.grad, input._local.grad = value, None
+
+
+@rule("T.register_hook")
+def register_hook(func: Op, input: DTensor, hook: Callable[[Any], Any]) -> RemovableHandle:
+    layout = input._layout
+    return input._local.register_hook(lambda grad: taken_gradient(hook(shown_gradient(grad, layout)), layout))
+
+
+@rule("T.register_post_accumulate_grad_hook")
+def register_leaf_hook(func: Op, input: DTensor, hook: Callable[[Any], None]) -> RemovableHandle:
+    leaf = tracked(input)._leaf
+    if leaf is None:
+        raise RuntimeError("Such a hook can be set only on a leaf that requires a gradient.")
+    handle = RemovableHandle(leaf.hooks)
+    leaf.hooks[handle.id] = lambda: hook(input)
+    return handle
+
+
+@rule("T.backward")
+def backward_method(
+    func: Op,
+    input: Tensor,
+    gradient: Any = None,
+    retain_graph: Any = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    backward(torch.autograd.backward, input, gradient, retain_graph, create_graph, inputs=inputs)
+
+
+@rule("autograd.backward")
+def backward(func: Op, tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any = None, **kwargs: Any) -> None:
+    outputs, seeds = _seeded(tensors, grad_tensors)
+    func(outputs, seeds, *args, inputs=None if inputs is None else list(map(_piece, _listed(inputs))), **kwargs)
+
+
+@rule("autograd.grad")
+def gradients(func: Op, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> tuple[Any, ...]:
+    if kwargs.get("is_grads_batched"):
+        raise ValueError("is_grads_batched does not work on DTensors. Loop over the batch of gradients instead.")
+    outputs, seeds = _seeded(outputs, grad_outputs)
+    inputs = _listed(inputs)
+    found = func(outputs, list(map(_piece, inputs)), seeds, **kwargs)
+    with torch.set_grad_enabled(bool(kwargs.get("create_graph"))):
+        return tuple(
+            finished(shown_gradient(grad, each._layout)) if isinstance(each, DTensor) and grad is not None else grad  # type: ignore[arg-type]
+            for each, grad in zip(inputs, found, strict=True)
+        )
+
+
+def _seeded(outputs: Any, given: Any) -> tuple[list[Any], list[Any]]:
+    """The pieces from which backward starts, and their gradients as autograd holds them."""
+    outputs = _listed(outputs)
+    given = [None] * len(outputs) if given is None else _listed(given)
+    seeds = []
+    for output, seed in zip(outputs, given, strict=True):
+        layout = output._layout if isinstance(output, DTensor) else None
+        if layout is not None and seed is None and output.requires_grad:
+            if output.numel() != 1 or output.is_complex():
+                raise RuntimeError("grad can be implicitly created only for real scalar outputs")
+            seeds.append(torch.full_like(output._local, share(layout, layout.replicated)))
+        elif layout is not None and seed is not None and seed.shape != layout.shape:
+            raise RuntimeError(
+                f"A gradient of shape {list(seed.shape)} does not fit an output of {list(layout.shape)}."
+            )
+        else:
+            seeds.append(taken_gradient(seed, layout))
+    return list(map(_piece, outputs)), seeds
+
+
+def _listed(values: Any) -> Sequence[Any]:
+    return values if isinstance(values, list | tuple) else [values]
+
+
+def _piece(value: Any) -> Any:
+    return value._local if isinstance(value, DTensor) else value

@@ -1,0 +1,124 @@
+"""Products that sum over some dims. Cutting such a dim leaves a pending sum."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardwise.tensor.dispatch import Op, rule
+from shardwise.tensor.fallback import fallback
+from shardwise.tensor.solver import Dims, Labels, Shapes, equation, run
+
+_LINEAR = equation("... i, o i, o -> ... o", added=(2,))
+_DOT = equation("i, i ->")
+_OUTER = equation("m, n -> m n")
+
+
+def _matmul(shapes: Shapes) -> Labels:
+    left, right = (len(shape or ()) for shape in shapes)
+    if not left or not right or shapes[0][-1] != shapes[1][max(right - 2, 0)]:  # type: ignore[index]
+        raise RuntimeError(
+            f"Matrices of shapes {list(shapes[0] or ())} and {list(shapes[1] or ())} cannot be multiplied."
+        )
+    rows, columns = ("m",) * (left > 1), ("n",) * (right > 1)
+    batch = tuple(range(2 - max(left, right), 0))
+    inputs = [(*range(2 - left, 0), *rows, "k"), (*range(2 - right, 0), "k", *columns)]
+    return Labels(inputs, [(*batch, *rows, *columns)])
+
+
+@rule("matmul mm bmm mv linalg.matmul T.__matmul__")
+def matmul(func: Op, input: Tensor, other: Tensor) -> Any:
+    return run(_matmul, func, (input, other))
+
+
+@rule("T.__rmatmul__")
+def reversed_matmul(func: Op, input: Tensor, other: Tensor) -> Any:
+    return run(_matmul, Tensor.matmul, (other, input))
+
+
+@rule("F.linear")
+def linear(func: Op, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if weight.ndim != 2 or (bias is not None and bias.ndim != 1):
+        product = input @ (weight.mT if weight.ndim > 1 else weight)
+        return product if bias is None else product + bias
+    return run(_LINEAR, func, (input, weight, bias))
+
+
+@rule("dot vdot")
+def dot(func: Op, input: Tensor, other: Tensor) -> Any:
+    return run(_DOT, func, (input, other))
+
+
+@rule("outer ger")
+def outer(func: Op, input: Tensor, vec2: Tensor) -> Any:
+    return run(_OUTER, func, (input, vec2))
+
+
+def _added_to(shapes: Shapes, text: str) -> Labels:
+    product = equation(text)(shapes[1:])
+    output = product.outputs[0]
+    return Labels([output[len(output) - len(shapes[0] or ()) :], *product.inputs], [output], added=(0,))
+
+
+_ADDING = {
+    "addmm": "m k, k n -> m n",
+    "baddbmm": "b m k, b k n -> b m n",
+    "addbmm": "b m k, b k n -> m n",
+    "addmv": "m k, k -> m",
+    "addr": "m, n -> m n",
+}
+
+
+@rule(" ".join(_ADDING))
+def add_product(func: Op, input: Tensor, left: Tensor, right: Tensor, /, **scales: Any) -> Any:
+    return run(_added_to, lambda *pieces: func(*pieces, **scales), (input, left, right), _ADDING[func.__name__])
+
+
+@rule(" ".join(f"T.{name}_" for name in _ADDING))
+def add_product_(func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    return input.copy_(getattr(input.clone(), func.__name__[:-1])(*args, **kwargs))
+
+
+def _einsum(shapes: Shapes, text: str) -> Labels:
+    left, arrow, right = text.replace(" ", "").replace("...", ".").partition("->")
+    if not arrow:
+        right = "." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    terms = [" ".join(term).replace(".", "...") for term in (*left.split(","), right)]
+    labels = equation(f"{', '.join(terms[:-1])} -> {terms[-1]}")(shapes)
+    # A letter that one operand repeats takes a diagonal, which needs those dims whole.
+    repeated = {label for dims in labels.inputs for label in dims or () if (dims or ()).count(label) > 1}
+
+    def whole(dims: Dims | None) -> Dims:
+        return tuple(None if label in repeated else label for label in dims or ())
+
+    return Labels([whole(dims) for dims in labels.inputs], [whole(labels.outputs[0])])
+
+
+@rule("torch.einsum")
+def einsum(func: Op, text: str, *operands: Any) -> Any:
+    operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+    return run(_einsum, lambda *pieces: func(text, *pieces), operands, text)
+
+
+def _tensordot(shapes: Shapes, left: tuple[int, ...], right: tuple[int, ...]) -> Labels:
+    first, second = (list(range(len(shape or ()))) for shape in shapes)
+    inputs: list[list[Any]] = [[("first", dim) for dim in first], [("second", dim) for dim in second]]
+    for place, (mine, theirs) in enumerate(zip(left, right, strict=True)):
+        inputs[0][mine] = inputs[1][theirs] = place
+    output = tuple(label for dims in inputs for label in dims if not isinstance(label, int))
+    return Labels([tuple(dims) for dims in inputs], [output])
+
+
+@rule("torch.tensordot")
+def tensordot(func: Op, a: Tensor, b: Tensor, dims: Any = 2) -> Any:
+    if isinstance(dims, int):
+        dims = (range(-dims, 0), range(dims))
+    if not isinstance(dims, Sequence):
+        return fallback(func, a, b, dims)
+    left, right = map(tuple, dims)
+    return run(_tensordot, lambda *pieces: func(*pieces, (list(left), list(right))), (a, b), left, right)
+
+
+@rule("inner")
+def inner(func: Op, input: Tensor, other: Tensor) -> Any:
+    return run(_tensordot, func, (input, other), (-1,), (-1,)) if input.ndim and other.ndim else input * other

@@ -1,0 +1,126 @@
+"""Views that keep some elements: basic indexing, narrow, select, split and their kin.
+
+Elements stay on the ranks that hold them. So `x[0]` of cut rows lies wholly on one rank, and is a true view there.
+"""
+
+import functools
+import itertools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.tensor.cuts import axes_of, simple_cut
+from shardwise.tensor.dispatch import Op, rule
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.fallback import fallback
+from shardwise.tensor.layout import CACHE_SIZE, Layout
+from shardwise.tensor.reshaping import sliced
+from shardwise.tensor.rules.view import frozen, view_in, view_of
+
+Entry = int | tuple[int | None, int | None, int | None] | None
+"""One entry of a basic index without an ellipsis. A slice is written as a tuple, which can be a key."""
+
+WHOLE: Entry = (None, None, None)
+
+
+def simply_cut(layout: Layout, dim: int) -> Layout:
+    """`layout` with the default cut of `dim` by the same axes, of which any slice has a cut."""
+    return layout.with_cut(dim, simple_cut(layout.shape[dim], axes_of(layout.cuts[dim]), layout.mesh.shape))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _indexing(layout: Layout, entries: tuple[Entry, ...]) -> tuple[Layout, tuple[Any, ...], Layout, torch.Size]:
+    """Where the tensor must be, the index of the piece, the layout that it gives, and the final shape.
+
+    A position in a cut dim is taken as a slice of length 1, which a reshape then removes.
+    """
+    index = [slice(*entry) if isinstance(entry, tuple) else entry for entry in entries]
+    final = layout.stand_in()[tuple(index)].shape
+    source, local, cuts, dim = layout, list(index), [], 0
+    for place, entry in enumerate(index):
+        if entry is None:
+            cuts.append(())
+            continue
+        if isinstance(entry, int) and layout.axes(dim):
+            entry = index[place] = slice(entry, entry + 1 or None)
+        if isinstance(entry, slice):
+            places = range(layout.shape[dim])[entry]
+            if sliced(source, dim, places) is None:
+                source = simply_cut(source, dim)
+            cut, local[place] = sliced(source, dim, places)  # type: ignore[misc]
+            cuts.append(cut)
+        dim += 1
+    result = layout.stand_in()[tuple(index)]
+    target = Layout(layout.mesh, result.shape, (*cuts, *layout.cuts[dim:]), layout.partial)
+    return source, tuple(local), target.like(result), final
+
+
+def basic_index(input: DTensor, entries: tuple[Entry, ...]) -> DTensor:
+    source, index, target, shape = _indexing(input._layout, entries)
+    input = view_in(input, source)
+    result = view_of(input, input._local[index], target)
+    return result if shape == target.shape else result.view(shape)
+
+
+def wrapped_dim(dim: Any, ndim: int) -> int:
+    dim = operator.index(dim)
+    if not -max(ndim, 1) <= dim < max(ndim, 1):
+        raise IndexError(f"Dimension out of range: a tensor of {ndim} dims has no dim {dim}.")
+    return dim % max(ndim, 1)
+
+
+@rule("select")
+def select(func: Op, input: DTensor, dim: int, index: int) -> DTensor:
+    return basic_index(input, (*[WHOLE] * wrapped_dim(dim, input.ndim), operator.index(index)))
+
+
+@rule("narrow")
+def narrow(func: Op, input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    start, length = operator.index(start), operator.index(length)
+    if not isinstance(input, DTensor):
+        return func(input, dim, start, length)
+    func(input._layout.stand_in(), dim, start, length)
+    start += input.shape[dim] if start < 0 else 0
+    return basic_index(input, (*[WHOLE] * wrapped_dim(dim, input.ndim), (start, start + length, None)))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _splitting(func: Op, layout: Layout, how: Any, dim: int) -> tuple[Layout, list[Layout]] | None:
+    parts = func(layout.stand_in(), how, dim)
+    dim %= len(layout.shape)
+    edges = [0, *itertools.accumulate(part.shape[dim] for part in parts)]
+    if edges[-1] != layout.shape[dim]:  # tensor_split's parts can overlap
+        return None
+    ranges = [range(*pair) for pair in itertools.pairwise(edges)]
+    source = layout if all(sliced(layout, dim, places) for places in ranges) else simply_cut(layout, dim)
+    cuts = [sliced(source, dim, places)[0] for places in ranges]  # type: ignore[index]
+    return source, [
+        source.with_cut(dim, cut, part.shape[dim]).like(part) for cut, part in zip(cuts, parts, strict=True)
+    ]
+
+
+@rule("split split_with_sizes chunk tensor_split unsafe_split unsafe_chunk")
+def split(func: Op, input: Tensor, *args: Any, dim: int = 0, **named: Any) -> Any:
+    how, dim = frozen((*args, *named.values(), dim)[:2])
+    if not isinstance(input, DTensor):
+        return func(input, how, dim)
+    plan = _splitting(func, input._layout, how, dim)
+    if plan is None:
+        return fallback(func, input, how, dim)
+    input = view_in(input, plan[0])
+    pieces = input._local.split_with_sizes([layout.local_shape[dim] for layout in plan[1]], dim)
+    return tuple(view_of(input, piece, layout) for piece, layout in zip(pieces, plan[1], strict=True))
+
+
+@rule("hsplit vsplit dsplit")
+def split_named(func: Op, input: DTensor, sections: Any) -> Any:
+    func(input._layout.stand_in(), sections)
+    dim = {"vsplit": 0, "hsplit": min(1, input.ndim - 1), "dsplit": 2}[func.__name__]
+    return torch.tensor_split(input, sections, dim)
+
+
+@rule("unbind")
+def unbind(func: Op, input: DTensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(part.squeeze(dim) for part in input.split(1, dim)) if input.size(dim) else ()
