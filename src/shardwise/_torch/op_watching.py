@@ -1,0 +1,36 @@
+"""Shows each primitive op that runs to a function."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Op(NamedTuple):
+    run: Callable[..., Any]
+    name: str  # such as "addmm"
+    is_view: bool
+    written: list[Any]  # the arguments that it changes
+
+
+class WatchOps(TorchDispatchMode):
+    """While this is entered, `handle(op, args, kwargs)` runs in place of every op."""
+
+    def __init__(self, handle: Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        written = [
+            args[place] if place < len(args) else kwargs.get(argument.name)
+            for place, argument in enumerate(func._schema.arguments)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+        return self._handle(Op(func, func.overloadpacket.__name__, func.is_view, written), args, kwargs)
+
+
+def in_custom_function() -> bool:
+    """Whether this is the forward of an autograd.Function, which alone turns forward-mode gradients off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

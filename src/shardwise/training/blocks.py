@@ -1,0 +1,60 @@
+"""Finds a model's repeated blocks, from its structure alone, so that they are the same on every mesh."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+_SMALLEST_LIST = 0.1  # beside the largest list; a smaller one is a head or an adapter
+
+
+class Block(NamedTuple):
+    name: str
+    parent: nn.Module
+    key: str  # in the parent
+    module: nn.Module
+
+
+def find_blocks(model: nn.Module) -> list[Block]:
+    """The members of the model's outermost lists of modules, in the order of their definition."""
+    lists = [(size_of(module), _members(name, module)) for name, module in _outermost_lists("", model)]
+    largest = max((size for size, _ in lists), default=0)
+    return [block for size, blocks in lists if size >= _SMALLEST_LIST * largest for block in blocks]
+
+
+def size_of(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _children(name: str, module: nn.Module) -> list[Block]:
+    # named_children would skip the second mention of one module.
+    children = module._modules.items()
+    return [Block(f"{name}.{key}" if name else key, module, key, child) for key, child in children if child is not None]
+
+
+def _is_uniform(module: nn.Module) -> bool:
+    return len({type(child) for child in module.children() if size_of(child)}) == 1
+
+
+def _outermost_lists(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    if is_list or (isinstance(module, nn.ModuleDict) and _is_uniform(module)):
+        if size_of(module):
+            yield name, module
+    else:
+        for child in _children(name, module):
+            yield from _outermost_lists(child.name, child.module)
+
+
+def _members(name: str, container: nn.Module) -> list[Block]:
+    """A list's blocks. A member that cannot be called, or is the trunk between other layers, gives its own."""
+    trunk_size = float("inf") if _is_uniform(container) else size_of(container) / 2
+    blocks = []
+    for child in _children(name, container):
+        if isinstance(child.module, nn.ModuleList | nn.ModuleDict):
+            blocks += _members(child.name, child.module)
+            continue
+        inner = _outermost_lists(child.name, child.module) if size_of(child.module) > trunk_size else ()
+        repeated = [found for found in inner if _is_uniform(found[1]) and size_of(found[1]) > trunk_size / 2]
+        blocks += [block for found in repeated for block in _members(*found)] or [child]
+    return blocks

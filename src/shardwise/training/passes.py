@@ -1,0 +1,112 @@
+"""The passes of one call, which the executor puts in order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shardwise.pipelining.executor import Message
+from shardwise.pipelining.trees import Path, map_leaves
+from shardwise.tensor import keys
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.rules.loss import watching_losses
+from shardwise.training.batches import Batch
+from shardwise.training.conventions import own_loss
+from shardwise.training.division import Call
+from shardwise.training.plans import attention_method
+from shardwise.training.randomness import keys_for
+from shardwise.training.weighting import WeightFn, Weighting
+
+if TYPE_CHECKING:
+    from shardwise.training.steps import Steps
+
+LossFn = Callable[[Any, Mapping[str, Any]], Tensor]
+
+
+class _Passes(ABC):
+    def __init__(self, steps: "Steps", batch: Batch, function: Callable[..., Any]) -> None:
+        self._steps, self._batch, self._function = steps, batch, function
+        self._seed = batch.agree(steps.randomness.begin_step())
+        self._run_stage = steps.division.prepare(batch, steps.randomness.next_block)
+        self._keys: dict[tuple[int, int], Callable[[], int]] = {}
+
+    def forward(self, stage: int, microbatch: int, received: Message | None) -> Message:
+        steps = self._steps
+        self._keys[stage, microbatch] = keys_for(microbatch)
+        part = self._batch.microbatch(microbatch)
+
+        def run() -> Any:
+            steps.running = True
+            try:
+                return self._run_stage(stage, received, Call(self._function, *self._batch.passing.arguments(part)))
+            finally:
+                steps.running = False
+
+        with (
+            self.backward_context(stage, microbatch),
+            steps.randomness.forward(self._seed, microbatch),
+            steps.weights.forward(),
+        ):
+            return run() if stage + 1 < steps.schedule.stages else Message(None, self._end(microbatch, part, run))
+
+    @contextmanager
+    def backward_context(self, stage: int, microbatch: int) -> Iterator[None]:
+        """Forward needs it too. Backward does because it may run parts of forward again."""
+        batch = self._batch
+        rows = None if batch.microbatches == 1 else batch.rows_of(microbatch)
+        with keys.scope(self._keys[stage, microbatch], rows, batch.rows), attention_method(self._steps.attention):
+            yield
+
+    @abstractmethod
+    def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
+        """Runs the last stage, and gives what is to be differentiated."""
+
+
+class Evaluation(_Passes):
+    """A forward whose result is the model's output."""
+
+    def __init__(self, steps: "Steps", batch: Batch) -> None:
+        super().__init__(steps, batch, steps.own_forward)  # the model's hooks have run already
+        self.output: Any = None
+
+    def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
+        self.output = map_leaves(_for_the_caller, run())
+        return []
+
+
+class Training(_Passes):
+    """Forwards that end in a weighted loss."""
+
+    def __init__(self, steps: "Steps", batch: Batch, loss_fn: LossFn | None, weight_fn: WeightFn | None) -> None:
+        super().__init__(steps, batch, steps.state.model)
+        self._loss_fn = loss_fn
+        self.weighting = Weighting(batch, weight_fn)
+
+    def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
+        with watching_losses() if self.weighting.watches else nullcontext([]) as ops:
+            output = run()
+            loss = own_loss(output) if self._loss_fn is None else self._loss_fn(output, part)
+        # The other stages wait for gradients, so the step goes on, and all ranks raise at its end.
+        if error := _fault_of(loss, self._loss_fn):
+            self.weighting.error = error
+            return []
+        return self.weighting.weighted(microbatch, loss if not loss.ndim else loss.reshape(()), ops)
+
+
+def _for_the_caller(_: Path, value: Any) -> Any:
+    """Where a loss may yet be computed from it, an output stays cut, which saves gathering the logits."""
+    if isinstance(value, DTensor) and not (value.ndim and torch.is_grad_enabled()):
+        return value.full_tensor()
+    return value
+
+
+def _fault_of(loss: Any, loss_fn: LossFn | None) -> str | None:
+    if loss is None and loss_fn is None:
+        return "The model's output has no loss. Put labels in the batch, or give forward_backward a loss_fn."
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        return f"The loss must be a tensor with one number, the mean over the batch, but it is {found}."
+    return None
