@@ -55,7 +55,7 @@ class Call(NamedTuple):
         if self.counts is not None and len(self.counts) == 1:
             words.append(f"in pieces of {list(self.counts[0])} elements")
         if self.note is not None:
-            words.append(f"with {self.note!r}")
+            words.append(f"with {self.note}")
         return " ".join(words)
 
 
@@ -153,6 +153,14 @@ def check_shares(
                     f"{expects[target][source]}. The sizes that are sent and expected must match."
                 )
     return None
+
+
+def unfit_message(sites: Mapping[int, Site]) -> CollectiveError:
+    """A message is not what its receiver expects."""
+    return CollectiveError(
+        f"the ranks disagree on a message.\n{_table(sites)}\n"
+        "A message must be received into a tensor of the dtype and shape that were sent."
+    )
 
 
 def deadlock(sites: Mapping[int, Site]) -> CollectiveError:

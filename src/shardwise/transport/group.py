@@ -92,6 +92,18 @@ class Group(ABC):
     def recv(self, src: int, allocate: Callable[[bytes], Sequence[Tensor]]) -> None:
         """Takes the next message from `src` on this group, into the tensors that `allocate` makes from its header."""
 
+    def try_all_gather(self, x: Tensor, out: Tensor | None, note: Hashable = None) -> bool:
+        """An `all_gather` in equal counts, on the guess that the members' dtypes, shapes and notes are all the same.
+
+        If they are not, or a member gives no `out`, nothing is written or logged and every member gets False. A
+        transport that would need an extra exchange to tell gives False at once.
+        """
+        return False
+
+    def try_all_to_all(self, x: Tensor, out: Tensor | None, note: Hashable = None) -> bool:
+        """An `all_to_all` in equal counts, on the same terms as `try_all_gather`."""
+        return False
+
     def overlaps(self, device: torch.device) -> bool:
         """Whether `start_all_gather` runs beside computation for tensors on `device`."""
         return False
@@ -122,6 +134,9 @@ class Fabric(ABC):
 
     @abstractmethod
     def _make_group(self, ranks: tuple[int, ...]) -> Group: ...
+
+    def leave(self, fate: str) -> None:  # noqa: B027
+        """Leaves the job at once, and tells the peers why: `fate` goes on from "rank 1", as in "raised KeyError"."""
 
     @abstractmethod
     def close(self) -> None:

@@ -1,0 +1,358 @@
+/* The Python face of the core. Endpoints and operations are capsules; _shm.pyi describes the functions. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "driving.h"
+
+typedef struct {
+    Endpoint endpoint;
+    Py_buffer memory;
+    PyObject *library_paths;
+    unsigned forks;
+} Attachment;
+
+typedef struct {
+    Operation *op;
+    Attachment *attachment;
+    PyObject *owners; /* of all the memory that the operation points into */
+} Handle;
+
+static PyObject *name_data_ptr, *name_is_contiguous, *name_is_cpu, *name_f_back, *name_co_filename;
+
+/* A forked child shares the segment, but is not the rank. */
+static unsigned forks;
+static void count_fork(void) { forks++; }
+
+static int64_t nanoseconds(double seconds) { return seconds > 0 ? (int64_t)(seconds * 1e9) : 0; }
+
+/* Endpoints */
+
+static void drop_attachment(PyObject *capsule) {
+    Attachment *attachment = PyCapsule_GetPointer(capsule, "endpoint");
+    if (attachment->forks == forks)
+        endpoint_destroy(&attachment->endpoint);
+    PyBuffer_Release(&attachment->memory);
+    Py_DECREF(attachment->library_paths);
+    free(attachment);
+}
+
+static bool usable(const Attachment *attachment) {
+    if (attachment->forks != forks)
+        PyErr_SetString(PyExc_RuntimeError, "A process forked from a rank, such as a data loader's worker, cannot "
+                                            "communicate. Make the call in the rank itself.");
+    return attachment->forks == forks;
+}
+
+static int as_attachment(PyObject *capsule, Attachment **attachment) {
+    return (*attachment = PyCapsule_GetPointer(capsule, "endpoint")) && usable(*attachment);
+}
+
+static PyObject *py_size(PyObject *module, PyObject *args) {
+    int ranks, slots, chunk;
+    if (!PyArg_ParseTuple(args, "iii", &ranks, &slots, &chunk))
+        return NULL;
+    return PyLong_FromSize_t(measure(ranks, slots, chunk).size);
+}
+
+static PyObject *py_attach(PyObject *module, PyObject *args) {
+    Py_buffer memory;
+    PyObject *paths;
+    int rank, ranks, slots, chunk;
+    double spin;
+    if (!PyArg_ParseTuple(args, "w*iiiidO!", &memory, &rank, &ranks, &slots, &chunk, &spin, &PyTuple_Type, &paths))
+        return NULL;
+    Geometry geometry = measure(ranks, slots, chunk);
+    Attachment *attachment = malloc(sizeof(Attachment));
+    bool fits = 0 <= rank && rank < ranks && ranks <= MAX_RANKS && geometry.size <= (size_t)memory.len;
+    if (!fits || !attachment || !endpoint_init(&attachment->endpoint, memory.buf, geometry, rank, nanoseconds(spin))) {
+        PyBuffer_Release(&memory);
+        free(attachment);
+        return fits ? PyErr_NoMemory() : PyErr_Format(PyExc_ValueError, "The segment does not fit %d ranks.", ranks);
+    }
+    attachment->memory = memory;
+    attachment->library_paths = Py_NewRef(paths);
+    attachment->forks = forks;
+    return PyCapsule_New(attachment, "endpoint", drop_attachment);
+}
+
+static PyObject *py_serve(PyObject *module, PyObject *args) {
+    Attachment *attachment;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "O&d", as_attachment, &attachment, &seconds))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    serve(&attachment->endpoint, nanoseconds(seconds));
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_close(PyObject *module, PyObject *capsule) {
+    Attachment *attachment;
+    if (!as_attachment(capsule, &attachment))
+        return NULL;
+    close_endpoint(&attachment->endpoint);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_gone(PyObject *module, PyObject *args) {
+    Attachment *attachment;
+    int rank, dead;
+    if (!PyArg_ParseTuple(args, "O&ip", as_attachment, &attachment, &rank, &dead))
+        return NULL;
+    if (rank < 0 || rank >= attachment->endpoint.geometry.ranks)
+        return PyErr_Format(PyExc_ValueError, "There is no rank %d on this host.", rank);
+    return PyBool_FromLong(atomic_fetch_or(&presence_of(&attachment->endpoint, rank)->gone, dead) | dead);
+}
+
+static PyObject *py_waited(PyObject *module, PyObject *capsule) {
+    Attachment *attachment;
+    if (!as_attachment(capsule, &attachment))
+        return NULL;
+    return PyFloat_FromDouble(atomic_load(&attachment->endpoint.waited_ns) * 1e-9);
+}
+
+/* Starting an operation */
+
+static bool is_library(PyObject *paths, const char *file) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(paths); i++) {
+        const char *path = PyBytes_AsString(PyTuple_GetItem(paths, i));
+        if (path && strncmp(file, path, strlen(path)) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* calls.user_line, at a fraction of its cost: the line's number as an int32, then the file's name. */
+static void find_user_line(PyObject *paths, char line[LINE_BYTES]) {
+    PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame());
+    while (frame) {
+        PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
+        PyObject *name = PyObject_GetAttr(code, name_co_filename);
+        const char *file = name ? PyUnicode_AsUTF8AndSize(name, NULL) : NULL;
+        PyObject *back = file && is_library(paths, file) ? PyObject_GetAttr(frame, name_f_back) : NULL;
+        if (back == Py_None)
+            Py_CLEAR(back);
+        if (file && !back) {
+            int32_t number = PyFrame_GetLineNumber((PyFrameObject *)frame);
+            const char *slash = strrchr(file, '/');
+            memcpy(line, &number, sizeof number);
+            strncpy(line + sizeof number, slash ? slash + 1 : file, LINE_BYTES - sizeof number - 1);
+        }
+        Py_XDECREF(name);
+        Py_DECREF(code);
+        Py_DECREF(frame);
+        frame = back;
+    }
+    PyErr_Clear(); /* a call is worth making without its line */
+}
+
+static bool is_true(PyObject *answer) {
+    Py_XDECREF(answer);
+    return answer == Py_True;
+}
+
+static bool find_address(PyObject *operand, char **address) {
+    if (PyBytes_CheckExact(operand))
+        return (*address = PyBytes_AsString(operand));
+    if (!is_true(PyObject_GetAttr(operand, name_is_cpu)) ||
+        !is_true(PyObject_CallMethodObjArgs(operand, name_is_contiguous, NULL))) {
+        if (!PyErr_Occurred())
+            PyErr_SetString(PyExc_ValueError, "Shared memory carries contiguous CPU tensors only.");
+        return false;
+    }
+    PyObject *number = PyObject_CallMethodObjArgs(operand, name_data_ptr, NULL);
+    *address = number ? PyLong_AsVoidPtr(number) : NULL;
+    Py_XDECREF(number);
+    if (!*address && !PyErr_Occurred()) {
+        PyObject *count = PyObject_CallMethod(operand, "numel", NULL);
+        if (count && PyObject_IsTrue(count))
+            PyErr_SetString(PyExc_TypeError, "This tensor holds no data of its own. Communicate a plain tensor.");
+        Py_XDECREF(count);
+    }
+    return !PyErr_Occurred();
+}
+
+static Operation *prepare(Attachment *attachment, PyObject *words, PyObject *description, int64_t tag,
+                          PyObject *operands) {
+    const Plan *plan = (const Plan *)PyBytes_AsString(words);
+    if (PyTuple_Size(operands) != plan->tensors || PyBytes_Size(description) > DESCRIPTION_BYTES) {
+        PyErr_SetString(PyExc_ValueError, "The plan does not fit its operands.");
+        return NULL;
+    }
+    Operation *op = operation_new(plan, tag);
+    if (!op)
+        return (Operation *)PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < plan->tensors; i++) {
+        if (!find_address(PyTuple_GetItem(operands, i), &op->tensors[i])) {
+            operation_free(op);
+            return NULL;
+        }
+    }
+    op->description = PyBytes_AsString(description);
+    op->description_bytes = PyBytes_Size(description);
+    find_user_line(attachment->library_paths, op->line);
+    return op;
+}
+
+static Status cancel(Endpoint *endpoint, Operation *op) {
+    pthread_mutex_lock(&endpoint->lock);
+    operation_cancel(endpoint, op);
+    Status status = op->status;
+    pthread_mutex_unlock(&endpoint->lock);
+    return status;
+}
+
+/* An operation that nobody holds any more must not go on writing. */
+static void drop_handle(PyObject *capsule) {
+    Handle *handle = PyCapsule_GetPointer(capsule, "operation");
+    if (handle->attachment->forks == forks) {
+        cancel(&handle->attachment->endpoint, handle->op);
+        operation_free(handle->op);
+    }
+    Py_DECREF(handle->owners);
+    free(handle);
+}
+
+static PyObject *py_start(PyObject *module, PyObject *args) {
+    Attachment *attachment;
+    PyObject *words, *description, *operands;
+    long long tag;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "O&SSLO!d", as_attachment, &attachment, &words, &description, &tag, &PyTuple_Type,
+                          &operands, &seconds))
+        return NULL;
+    Operation *op = prepare(attachment, words, description, tag, operands);
+    if (!op)
+        return NULL;
+    Status status;
+    Py_BEGIN_ALLOW_THREADS
+    status = drive(&attachment->endpoint, op, (Effort){.post = true, .ns = nanoseconds(seconds)});
+    Py_END_ALLOW_THREADS
+    if (status == DONE && !(op->plan->flags & HAS_RESULT)) {
+        operation_free(op);
+        Py_RETURN_NONE;
+    }
+    Handle *handle = malloc(sizeof(Handle));
+    PyObject *capsule = handle ? PyCapsule_New(handle, "operation", drop_handle) : PyErr_NoMemory();
+    if (capsule) {
+        *handle = (Handle){op, attachment, Py_NewRef(args)};
+    } else {
+        cancel(&attachment->endpoint, op);
+        operation_free(op);
+        free(handle);
+    }
+    return capsule;
+}
+
+/* Operations under way */
+
+static int as_handle(PyObject *capsule, Handle **handle) {
+    return (*handle = PyCapsule_GetPointer(capsule, "operation")) && usable((*handle)->attachment);
+}
+
+static PyObject *py_wait(PyObject *module, PyObject *args) {
+    Handle *handle;
+    double seconds;
+    int overdue;
+    if (!PyArg_ParseTuple(args, "O&dp", as_handle, &handle, &seconds, &overdue))
+        return NULL;
+    Status status;
+    Py_BEGIN_ALLOW_THREADS
+    status = drive(&handle->attachment->endpoint, handle->op, (Effort){.overdue = overdue, .ns = nanoseconds(seconds)});
+    Py_END_ALLOW_THREADS
+    return PyLong_FromLong(status);
+}
+
+static PyObject *py_status(PyObject *module, PyObject *args) {
+    Handle *handle;
+    int tell_courier = 0;
+    if (!PyArg_ParseTuple(args, "O&|p", as_handle, &handle, &tell_courier))
+        return NULL;
+    pthread_mutex_lock(&handle->attachment->endpoint.lock);
+    handle->op->tell_courier |= tell_courier;
+    Status status = handle->op->status;
+    pthread_mutex_unlock(&handle->attachment->endpoint.lock);
+    return PyLong_FromLong(status);
+}
+
+static PyObject *py_cancel(PyObject *module, PyObject *capsule) {
+    Handle *handle;
+    if (!as_handle(capsule, &handle))
+        return NULL;
+    return PyLong_FromLong(cancel(&handle->attachment->endpoint, handle->op));
+}
+
+static PyObject *py_waits(PyObject *module, PyObject *capsule) {
+    Handle *handle;
+    if (!as_handle(capsule, &handle))
+        return NULL;
+    Endpoint *endpoint = &handle->attachment->endpoint;
+    RankSet absent = {0}, behind = {0};
+    pthread_mutex_lock(&endpoint->lock);
+    Operation *op = handle->op;
+    if (op->status == UNDER_WAY)
+        find_waits(endpoint, op = foremost(endpoint, op), &absent, &behind);
+    unsigned long long moves = op->moves;
+    PyObject *starved = endpoint->short_of_slots ? Py_True : Py_False;
+    pthread_mutex_unlock(&endpoint->lock);
+    Py_ssize_t size = sizeof(RankSet);
+    return Py_BuildValue("y#y#KOy#", (char *)&absent, size, (char *)&behind, size, moves, starved, handle->op->line,
+                         (Py_ssize_t)LINE_BYTES);
+}
+
+static PyObject *py_arrivals(PyObject *module, PyObject *capsule) {
+    Handle *handle;
+    if (!as_handle(capsule, &handle))
+        return NULL;
+    Endpoint *endpoint = &handle->attachment->endpoint;
+    Operation *op = handle->op;
+    Inflow flows[MAX_RANKS]; /* copied, since making Python objects may run the collector, which may want the lock */
+    pthread_mutex_lock(&endpoint->lock);
+    if (op->status == UNDER_WAY && !op->compared)
+        keep_abouts(endpoint, op);
+    int count = op->phase ? (int)op->phase->inflows : 0;
+    bool done = op->status == DONE;
+    memcpy(flows, op->inflows, count * sizeof(Inflow));
+    pthread_mutex_unlock(&endpoint->lock);
+
+    PyObject *list = PyList_New(count);
+    for (int i = 0; list && i < count; i++) {
+        Inflow *flow = &flows[i];
+        PyObject *item = Py_BuildValue("iOy#y#", flow->peer, flow->differs ? Py_True : Py_False, flow->about,
+                                       (Py_ssize_t)flow->about_bytes, done ? flow->buffer : NULL,
+                                       (Py_ssize_t)flow->length);
+        if (!item || PyList_SetItem(list, i, item) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyMethodDef functions[] = {
+    {"size", py_size, METH_VARARGS, NULL},
+    {"attach", py_attach, METH_VARARGS, NULL},
+    {"serve", py_serve, METH_VARARGS, NULL},
+    {"close", py_close, METH_O, NULL},
+    {"gone", py_gone, METH_VARARGS, NULL},
+    {"waited", py_waited, METH_O, NULL},
+    {"start", py_start, METH_VARARGS, NULL},
+    {"wait", py_wait, METH_VARARGS, NULL},
+    {"status", py_status, METH_VARARGS, NULL},
+    {"cancel", py_cancel, METH_O, NULL},
+    {"waits", py_waits, METH_O, NULL},
+    {"arrivals", py_arrivals, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_shm", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__shm(void) {
+    name_data_ptr = PyUnicode_InternFromString("data_ptr");
+    name_is_contiguous = PyUnicode_InternFromString("is_contiguous");
+    name_is_cpu = PyUnicode_InternFromString("is_cpu");
+    name_f_back = PyUnicode_InternFromString("f_back");
+    name_co_filename = PyUnicode_InternFromString("co_filename");
+    pthread_atfork(NULL, NULL, count_fork);
+    return PyErr_Occurred() ? NULL : PyModule_Create(&definition);
+}

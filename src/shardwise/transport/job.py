@@ -1,0 +1,174 @@
+"""Joins the processes of a job: shared memory among the ranks of each host, and Gloo where that does not reach."""
+
+import atexit
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch.distributed as dist
+
+from shardwise.transport.channel import Channel
+from shardwise.transport.encoding import MAX_RANKS
+from shardwise.transport.gloo import GlooChannel, Network
+from shardwise.transport.group import Event
+from shardwise.transport.plans import Route, fingerprint
+
+if TYPE_CHECKING:
+    from shardwise.transport.shm import Endpoint
+
+DEFAULT_TIMEOUT = 1800.0
+_ASKED_FOR = "SHARDWISE_TRANSPORT=gloo"
+
+
+class _Greeting(NamedTuple):
+    host: str
+    address: bytes  # where the rank would hand out its host's memory
+    cores: frozenset[int]
+    obstacle: str | None  # why it cannot use shared memory
+    check: bool | None
+
+
+class Job:
+    """This process's connections. All of `ranks` make it together; after that, making a channel involves nobody."""
+
+    def __init__(self, store: dist.Store, ranks: Sequence[int], rank: int) -> None:
+        self.ranks, self.rank = tuple(ranks), rank
+        self.users = 0
+        self.left = False
+        self.logs: list[list[Event]] = []
+        self._pid = os.getpid()
+        self._names: Counter[str] = Counter()
+        # A store may serve several jobs in turn, and each needs keys of its own.
+        self.store = dist.PrefixStore(f"shardwise/{(store.add('shardwise/joined', 1) - 1) // len(ranks)}", store)
+        self._endpoint: Endpoint | None = None
+
+        with contextlib.ExitStack() as stack:
+            greeting, listener = _greet(stack)
+            greetings: dict[int, _Greeting] = self._gather("greeting", greeting)
+            neighbours = [peer for peer in ranks if greetings[peer].host == greeting.host]
+            obstacle = next(filter(None, (greetings[peer].obstacle for peer in neighbours)), None)
+            if len(neighbours) > MAX_RANKS:
+                obstacle = f"a host has more than {MAX_RANKS} ranks"
+            if obstacle is None and listener is not None:
+                obstacle = self._share_memory(listener, [greetings[peer] for peer in neighbours], neighbours)
+        obstacles: dict[int, str | None] = self._gather("obstacle", obstacle)
+
+        self._neighbours = frozenset(neighbours)
+        wishes = {greeting.check for greeting in greetings.values()}
+        self._check = True if True in wishes else False if False in wishes else None
+        if self._endpoint is not None and any(obstacles[peer] for peer in neighbours):
+            self._endpoint.leave("uses Gloo")
+            self._endpoint = None
+        needs_gloo = len(neighbours) < len(ranks) or any(obstacles.values())
+        self._network = Network(self.store, self.ranks, rank) if needs_gloo else None
+        unasked = [(peer, reason) for peer, reason in obstacles.items() if reason and reason != _ASKED_FOR]
+        if unasked and unasked[0][0] == rank:
+            print(f"shardwise: using Gloo, which is slower than shared memory: {unasked[0][1]}.", file=sys.stderr)
+        atexit.register(self._finish)
+
+    def _gather(self, name: str, value: object) -> dict[int, Any]:
+        self.store.set(f"{name}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
+        values = self.store.multi_get([f"{name}/{rank}" for rank in self.ranks])
+        return dict(zip(self.ranks, map(pickle.loads, values), strict=True))
+
+    def _share_memory(self, listener: socket.socket, greetings: list[_Greeting], ranks: list[int]) -> str | None:
+        from shardwise.transport import segment
+        from shardwise.transport.shm import Endpoint
+
+        try:
+            first = self.rank == ranks[0]
+            descriptor = segment.hand_out(listener, len(ranks) - 1) if first else segment.fetch(greetings[0].address)
+            cores = len(frozenset().union(*(greeting.cores for greeting in greetings)))
+            self._endpoint = Endpoint(descriptor, ranks, self.rank, cores)
+        except OSError as error:
+            return f"memory could not be shared ({error})"
+        return None
+
+    def name_for(self, purpose: str) -> str:
+        """A name that is new here, and the same on all ranks that have asked as often for this `purpose`."""
+        self._names[purpose] += 1
+        return f"{purpose}/{self._names[purpose]}"
+
+    def checks(self, ranks: Sequence[int]) -> bool:
+        """Whether the calls of a group are compared even where that takes a round of its own."""
+        return self._neighbours.issuperset(ranks) if self._check is None else self._check
+
+    def channel(self, ranks: Sequence[int], name: Hashable, timeout: float) -> Channel:
+        """The channel that the members of `ranks` get who ask for the same `name`."""
+        route = Route(tuple(ranks), ranks.index(self.rank), fingerprint((name, tuple(ranks))))
+        if self._endpoint is not None and self._neighbours.issuperset(ranks):
+            from shardwise.transport.shm import ShmChannel
+
+            return ShmChannel(self._endpoint, route, timeout)
+        assert self._network is not None
+        return GlooChannel(self._network, route, timeout, self.checks(ranks))
+
+    def release(self) -> None:
+        """One user is done. After the last, delivers what is still queued and leaves."""
+        self.users -= 1
+        if not self.users:
+            self._finish()
+
+    def leave(self, fate: str, flush: bool = False) -> None:
+        if self.left or self._pid != os.getpid():  # a forked child is not the rank
+            return
+        self.left = True
+        atexit.unregister(self._finish)
+        for link in filter(None, (self._endpoint, self._network)):
+            try:
+                if flush:
+                    link.flush(fate)
+            finally:
+                link.leave(fate)
+
+    def _finish(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if error is None or hasattr(sys, "ps1"):
+            self.leave("has exited or left the job", flush=True)
+        else:
+            self.leave(f"raised {''.join(traceback.format_exception_only(error)).splitlines()[0]}")
+
+
+def _greet(stack: contextlib.ExitStack) -> tuple[_Greeting, socket.socket | None]:
+    choice, check = os.environ.get("SHARDWISE_TRANSPORT") or "shm", os.environ.get("SHARDWISE_CHECK") or None
+    if choice not in ("shm", "gloo"):
+        raise ValueError(f"SHARDWISE_TRANSPORT is shm or gloo, not {choice!r}.")
+    if check not in (None, "0", "1"):
+        raise ValueError(f"SHARDWISE_CHECK is 1 or 0, not {check!r}.")
+    greeting = _Greeting(socket.gethostname(), b"", frozenset(), "this is not Linux", check and check == "1")  # type: ignore[arg-type]
+    if sys.platform != "linux":
+        return greeting, None
+    from shardwise.transport import segment
+
+    try:
+        greeting = greeting._replace(host=segment.host_identity(), cores=frozenset(os.sched_getaffinity(0)))
+        if choice == "gloo":
+            return greeting._replace(obstacle=_ASKED_FOR), None
+        import shardwise.transport.shm  # noqa: F401
+
+        listener = stack.enter_context(segment.listen())
+    except ImportError:
+        return greeting._replace(obstacle="the C core is not built (install a C compiler, then reinstall)"), None
+    except OSError as error:
+        return greeting._replace(obstacle=f"memory could not be shared ({error})"), None
+    return greeting._replace(address=listener.getsockname(), obstacle=None), listener
+
+
+_shared: tuple[Job, dist.ProcessGroup] | None = None
+
+
+def share(job: Job, world: dist.ProcessGroup) -> None:
+    """Lets all later users of the process group `world` use `job`, so that one watch sees all of a rank's waits."""
+    global _shared
+    _shared = job, world
+
+
+def shared() -> Job | None:
+    """The job that spans the present torch.distributed world, if there is one."""
+    return _shared[0] if _shared is not None and _shared[1] is dist.group.WORLD and not _shared[0].left else None

@@ -1,0 +1,57 @@
+"""Threads for calls that block and cannot be interrupted, so that the caller stays free to watch them."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+
+from shardwise.transport.watch import THREAD_PREFIX
+
+_IDLE_SECONDS = 10.0
+
+
+class Lanes:
+    """Runs the jobs of one lane in order, and different lanes side by side. Jobs must not raise.
+
+    The threads are daemons, unlike those of a ThreadPoolExecutor, so a job that never returns does not keep the
+    process from ending.
+    """
+
+    def __init__(self) -> None:
+        self._lanes: dict[Hashable, deque[Callable[[], None]]] = {}
+        self._ready: queue.SimpleQueue[Hashable] = queue.SimpleQueue()
+        self._idle = 0
+        self._lock = threading.Lock()
+
+    def submit(self, lane: Hashable, job: Callable[[], None]) -> None:
+        with self._lock:
+            if lane in self._lanes:
+                self._lanes[lane].append(job)
+                return
+            self._lanes[lane] = deque([job])
+            self._ready.put(lane)
+            if self._idle:
+                self._idle -= 1
+                return
+        threading.Thread(target=self._work, name=f"{THREAD_PREFIX}-lane", daemon=True).start()
+
+    def _work(self) -> None:
+        while True:
+            try:
+                lane = self._ready.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                with self._lock:
+                    if self._idle:
+                        self._idle -= 1
+                        return
+                continue
+            while job := self._next(lane):
+                job()
+
+    def _next(self, lane: Hashable) -> Callable[[], None] | None:
+        with self._lock:
+            if self._lanes[lane]:
+                return self._lanes[lane].popleft()
+            del self._lanes[lane]
+            self._idle += 1
+            return None

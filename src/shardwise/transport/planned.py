@@ -1,0 +1,154 @@
+"""The Group for CPU tensors: it looks up a call's plan and hands it to a channel."""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise.transport import plans
+from shardwise.transport.arithmetic import widened
+from shardwise.transport.channel import Channel, Pending
+from shardwise.transport.group import Counts, Event, Fabric, Group
+from shardwise.transport.plans import Plan, specs
+
+_ENVELOPE, _BODY = 0, 1  # the tags of a message's two parts
+_WITHOUT_KERNELS = frozenset(
+    dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and widened(dtype) != dtype and dtype not in (torch.float16, torch.bfloat16)
+)
+
+
+class PlannedGroup(Group):
+    def __init__(self, fabric: Fabric, channel: Channel) -> None:
+        super().__init__(fabric, channel.route.ranks)
+        self.channel = channel
+        self._route = channel.route
+        self._logs = fabric.logs if self.size > 1 else []
+
+    def all_reduce(
+        self, xs: Sequence[Tensor], outs: Sequence[Tensor], op: str = "sum", scale: float = 1.0, note: Hashable = None
+    ) -> None:
+        self._reduce(plans.all_reduce, xs, outs, op, scale, note)
+
+    def reduce_scatter(
+        self,
+        xs: Sequence[Tensor],
+        outs: Sequence[Tensor],
+        counts: Counts,
+        op: str = "sum",
+        scale: float = 1.0,
+        note: Hashable = None,
+    ) -> None:
+        self._reduce(plans.reduce_scatter, xs, outs, tuple(map(tuple, counts)), op, scale, note)
+
+    def all_gather(self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None) -> None:
+        plan = plans.all_gather(self._route, specs(xs), specs(outs), tuple(map(tuple, counts)), note)
+        self._run(plan, (*xs, *outs))
+
+    def all_to_all(
+        self, x: Tensor, out: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int], note: Hashable = None
+    ) -> None:
+        sent, due = tuple(send_counts), tuple(recv_counts)
+        plan = plans.all_to_all(self._route, (x.dtype, x.shape), (out.dtype, out.shape), sent, due, note)
+        if sent != due and x.data_ptr() == out.data_ptr():  # a share would be overwritten before it is sent
+            x = x.detach().clone()
+        self._run(plan, (x, out))
+
+    def try_all_gather(self, x: Tensor, out: Tensor | None, note: Hashable = None) -> bool:
+        return self._guess("all_gather", x, out, note)
+
+    def try_all_to_all(self, x: Tensor, out: Tensor | None, note: Hashable = None) -> bool:
+        return self._guess("all_to_all", x, out, note)
+
+    def broadcast(self, xs: Sequence[Tensor], src: int, note: Hashable = None) -> None:
+        self._run(plans.broadcast(self._route, specs(xs), src, note), tuple(xs))
+
+    def barrier(self, note: Hashable = None) -> None:
+        self._run(plans.barrier(self._route, note), ())
+
+    def exchange(self, data: bytes, name: str, note: Hashable = None) -> list[bytes]:
+        data = bytes(data)
+        ended = self._run(plans.exchange(self._route, len(data), name, note), (data,))
+        assert ended is not None
+        return [*ended.received[: self.index], data, *ended.received[self.index :]]
+
+    def send(self, header: bytes, xs: Sequence[Tensor], dst: int) -> None:
+        log = self._timer()
+        body = plans.message(self._route, "send", specs(xs), dst, tuple([x.nbytes for x in xs]))
+        self.channel.run(plans.envelope(self._route, "send", len(header), dst), (bytes(header),), _ENVELOPE)
+        self._complete(lambda: self.channel.run(body, tuple(xs), _BODY))
+        log("send", body.nbytes)
+
+    def recv(self, src: int, allocate: Callable[[bytes], Sequence[Tensor]]) -> None:
+        log = self._timer()
+        envelope = self.channel.run(plans.envelope(self._route, "recv", 0, src), (), _ENVELOPE)
+
+        def receive_body() -> None:
+            assert envelope is not None
+            xs = allocate(envelope.received[0])
+            body = plans.message(self._route, "recv", specs(xs), src, tuple([x.nbytes for x in xs]))
+            self.channel.run(body, tuple(xs), _BODY)
+            log("recv", body.nbytes)
+
+        self._complete(receive_body)
+
+    def _complete(self, second_part: Callable[[], object]) -> None:
+        try:
+            second_part()
+        except BaseException as error:  # the next message's envelope would be paired with this one's body
+            self.channel.give_up(f"{type(error).__name__} in the middle of a message")
+            raise
+
+    def _reduce(
+        self, planner: Callable[..., Plan], xs: Sequence[Tensor], outs: Sequence[Tensor], *rest: Hashable
+    ) -> None:
+        inputs = specs(xs)
+        for dtype, _ in inputs:
+            if dtype in _WITHOUT_KERNELS:
+                return self._reduce_widened(planner, xs, outs, *rest)
+        self._run(planner(self._route, inputs, specs(outs), *rest), (*xs, *outs))
+        return None
+
+    def _reduce_widened(
+        self, planner: Callable[..., Plan], xs: Sequence[Tensor], outs: Sequence[Tensor], *rest: Hashable
+    ) -> None:
+        *options, note = rest
+        wide_outs = [torch.empty_like(out, dtype=widened(out.dtype)) for out in outs]
+        wide_xs = [x.detach().to(widened(x.dtype)) for x in xs]
+        self._reduce(planner, wide_xs, wide_outs, *options, (note, *(str(x.dtype) for x in xs)))
+        with torch.inference_mode():  # the one mode that may write to any tensor
+            for out, wide in zip(outs, wide_outs, strict=True):
+                out.data.copy_(wide)
+
+    def _guess(self, name: str, x: Tensor, out: Tensor | None, note: Hashable) -> bool:
+        if self.channel.transport != "shm":
+            return False
+        if out is None:
+            ended = self._run(plans.guess(self._route, name, (x.dtype, x.shape), None, note), (b"",))
+        else:
+            ended = self._run(
+                plans.guess(self._route, name, (x.dtype, x.shape), (out.dtype, out.shape), note), (x, out)
+            )
+        return ended is None or not ended.guessed_wrong
+
+    def _run(self, plan: Plan, operands: tuple) -> Pending | None:
+        if not self._logs:
+            return self.channel.run(plan, operands)
+        log = self._timer()
+        ended = self.channel.run(plan, operands)
+        if ended is None or not ended.guessed_wrong:
+            log(plan.call.name, plan.nbytes)
+        return ended
+
+    def _timer(self) -> Callable[[str, int], None]:
+        start, waited = time.perf_counter(), self.channel.waited()
+
+        def log(op: str, nbytes: int) -> None:
+            seconds = time.perf_counter() - start
+            for events in self._logs:
+                waiting = min(self.channel.waited() - waited, seconds)
+                events.append(Event(op, nbytes, self.channel.transport, seconds, start, waiting))
+
+        return log

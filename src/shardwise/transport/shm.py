@@ -1,0 +1,190 @@
+"""Runs plans on the C core, between the ranks of one host."""
+
+import contextlib
+import os
+import struct
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from shardwise.errors import CollectiveError
+from shardwise.transport import _shm
+from shardwise.transport.calls import LIBRARY_PATHS
+from shardwise.transport.channel import Arrival, Channel, Pending, Standing
+from shardwise.transport.encoding import decode_ranks, encode
+from shardwise.transport.plans import Plan, Route
+from shardwise.transport.segment import Segment
+from shardwise.transport.watch import THREAD_PREFIX, TICK, Watch
+
+_UNDER_WAY, _DONE, _DISAGREED, _CANCELLED, _OUT_OF_MEMORY = range(5)
+_LINE = struct.Struct("i116s")
+_SPIN_SECONDS = 200e-6
+
+
+def pool_shape(ranks: int) -> tuple[int, int]:
+    """How many slots a rank has, and the payload of each. A call takes up to four slots for each peer."""
+    slots = max(32, 1 << (8 * ranks - 1).bit_length())
+    return slots, max(16 << 10, (4 << 20) // slots)
+
+
+class Endpoint:
+    """This rank's end of its host's segment, which all its groups share."""
+
+    def __init__(self, descriptor: int, ranks: Sequence[int], rank: int, cores: int) -> None:
+        shape = (len(ranks), *pool_shape(len(ranks)))
+        self.ranks = ranks
+        self.segment = Segment(descriptor, ranks, rank, _shm.size(*shape))
+        spin = _SPIN_SECONDS if len(ranks) <= cores else 0.0
+        paths = tuple(map(os.fsencode, LIBRARY_PATHS))
+        self.core = _shm.attach(self.segment.memory, ranks.index(rank), *shape, spin, paths)
+        self.watch = Watch(rank, self.segment)
+        self.background: dict[ShmPending, None] = {}  # calls that go on without a waiter, in order
+        self._closed = False
+        self._courier = threading.Thread(target=self._serve, name=f"{THREAD_PREFIX}-courier", daemon=True)
+        self._courier.start()
+
+    def _serve(self) -> None:
+        looked_at = time.monotonic()
+        while not self._closed:
+            _shm.serve(self.core, TICK)
+            due = time.monotonic() - looked_at >= TICK
+            for pending in list(self.background):
+                if not pending.poll() and due and not pending.waiters:
+                    pending.look(None)
+            pending = None  # type: ignore[assignment]  # an ended call must not keep its tensors alive
+            if due:
+                looked_at = time.monotonic()
+
+    def flush(self, fate: str) -> None:
+        """Waits for the calls that peers may depend on."""
+        for pending in list(self.background):
+            if pending.plan.kind != "recv":
+                with contextlib.suppress(CollectiveError):
+                    pending.wait()
+
+    def leave(self, fate: str) -> None:
+        self.watch.leave(fate)
+        self._closed = True
+        _shm.close(self.core)
+        if self._courier is not threading.current_thread():
+            self._courier.join(5.0)
+        for pending in list(self.background):
+            pending.poll()
+
+
+class ShmChannel(Channel):
+    transport = "shm"
+
+    def __init__(self, endpoint: Endpoint, route: Route, timeout: float) -> None:
+        super().__init__(route, timeout, endpoint.watch)
+        self.endpoint = endpoint
+        self._core = endpoint.core
+        self._peers = [endpoint.segment.places[rank] for rank in route.ranks]
+
+    def start(self, plan: Plan, operands: tuple, tag: int = 0) -> Pending | None:
+        pending = self._post(plan, operands, tag, 0.0)
+        if pending is not None and not pending.poll():
+            self.endpoint.background[pending] = None
+        return pending
+
+    def run(self, plan: Plan, operands: tuple, tag: int = 0) -> Pending | None:
+        pending = self._post(plan, operands, tag, 0.01)
+        return pending and pending.finish()
+
+    def _post(self, plan: Plan, operands: tuple, tag: int, seconds: float) -> "ShmPending | None":
+        if self.broken:
+            raise self.refusal()
+        if not plan.words:
+            plan.words = encode(plan, self.route, self._peers)
+        collective = plan.kind == "collective"
+        if collective:
+            tag = self.calls = self.calls + 1
+        try:
+            operation = _shm.start(self._core, plan.words, plan.description, tag, operands, seconds)
+        except (TypeError, ValueError):  # the operands were refused, and nothing was sent
+            self.calls -= collective
+            raise
+        except BaseException as error:  # a signal's handler raised, perhaps in the middle of the call
+            self.give_up(type(error).__name__)
+            raise
+        return None if operation is None else ShmPending(self, plan, tag, operation)
+
+    def waited(self) -> float:
+        return _shm.waited(self._core)
+
+
+class ShmPending(Pending):
+    def __init__(self, channel: ShmChannel, plan: Plan, number: int, operation: "_shm.Operation") -> None:
+        super().__init__(channel, plan, number)
+        self._endpoint = channel.endpoint
+        self._operation = operation
+
+    def poll(self) -> bool:
+        return self._settle(_shm.status(self._operation))
+
+    def advance(self, seconds: float) -> bool:
+        return self._settle(_shm.wait(self._operation, seconds, self._stalled > 0))
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        super().when_ended(callback)
+        self._settle(_shm.status(self._operation, True))
+
+    def _settle(self, status: int) -> bool:
+        if status == _UNDER_WAY or self.ended:
+            return self.ended
+        if status == _DONE:
+            if self.plan.kind == "recv" or self.plan.unsized:
+                arrivals = _shm.arrivals(self._operation)
+                self.received = [data for *_, data in arrivals if data is not None]
+                if self.plan.kind == "recv":
+                    self.source = self.channel.route.ranks.index(self._endpoint.ranks[arrivals[0][0]])
+            self.end(None)
+        elif status == _DISAGREED:
+            self.end_in_disagreement()
+        elif status == _OUT_OF_MEMORY:
+            self.end(MemoryError(f"There is no memory for what {self.plan.call} receives."))
+        else:
+            rank = self.channel.watch.rank
+            self.end(CollectiveError(f"rank {rank} has left the job, so it cannot make the call {self.plan.call}."))
+        return True
+
+    def end(self, error: BaseException | None) -> None:
+        self._endpoint.background.pop(self, None)
+        super().end(error)
+
+    def standing(self) -> Standing:
+        absent_bits, behind_bits, progress, starved, line = _shm.waits(self._operation)
+        absent, behind = ([self._endpoint.ranks[i] for i in decode_ranks(bits)] for bits in (absent_bits, behind_bits))
+        if self._from_anyone() and not progress:
+            absent = [self.channel.route.ranks[member] for member in self.channel.route.others]
+        if starved:  # what this rank could not send yet may be what the absent are waiting for
+            absent, behind = [], sorted({*absent, *behind})
+        return Standing(tuple(absent), tuple(behind), progress, _line_text(line))
+
+    def arrivals(self) -> Mapping[int, Arrival]:
+        return {
+            self._endpoint.ranks[peer]: Arrival(differs, _line_text(about), about[_LINE.size :])
+            for peer, differs, about, _ in _shm.arrivals(self._operation)
+            if about is not None
+        }
+
+    def fate_of(self, rank: int) -> str | None:
+        segment = self._endpoint.segment
+        if not _shm.gone(self._endpoint.core, segment.places[rank], segment.is_dead(rank)):
+            return None
+        return segment.read(rank).fate or "was killed, crashed or exited abruptly"
+
+    def cancel(self) -> bool:
+        untouched = self.plan.kind != "collective" and not _shm.waits(self._operation)[2]
+        if not untouched:  # the group's later calls must not start in this one's place
+            for other in reversed(list(self._endpoint.background)):
+                if other.channel is self.channel and other is not self:
+                    other.fail(self.error or self.channel.refusal())
+        _shm.cancel(self._operation)
+        return untouched
+
+
+def _line_text(about: bytes) -> str:
+    number, name = _LINE.unpack_from(about)
+    file = name.rstrip(b"\0").decode(errors="replace")
+    return f"{file}:{number}"
