@@ -68,7 +68,7 @@ def dispatch(cls: type, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs
             return _with_mirrors(func, args, kwargs or {})
         if kwargs:
             return _with_keywords(func, args, kwargs)
-        return RULES.get(func, _unruled)(func, *args)
+        return RULES.get(func, unruled)(func, *args)
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         if _could_not_bind(error):
             return fallback(func, *args, **kwargs or {})
@@ -76,7 +76,7 @@ def dispatch(cls: type, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs
         raise
 
 
-def _unruled(func: Op, /, *args: Any, **kwargs: Any) -> Any:
+def unruled(func: Op, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(func, types.FunctionType):
         return torch.overrides.redispatch_function(func, (DTensor,), args, kwargs)
     return fallback(func, *args, **kwargs)
@@ -85,7 +85,7 @@ def _unruled(func: Op, /, *args: Any, **kwargs: Any) -> Any:
 def _with_keywords(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     function = RULES.get(func)
     if function is None:
-        return _unruled(func, *args, **kwargs)
+        return unruled(func, *args, **kwargs)
     if "out" in kwargs:
         return _into(kwargs["out"], func, args, {name: value for name, value in kwargs.items() if name != "out"})
     if "axis" in kwargs or "keepdims" in kwargs:
