@@ -53,7 +53,7 @@ def test_other_names_for_the_text(field, asked, tmp_path):
 def test_chat_messages(tmp_path):
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
     path = tmp_path / "chat.jsonl"
-    path.write_text(json.dumps({"messages": [{"role": "user", "content": "Hi"}, {"role": "bot", "content": parts}]}))
+    path.write_text(json.dumps({"messages": [{"role": "User", "content": "Hi"}, {"role": "bot", "content": parts}]}))
     assert [document.plain_text() for document in TextFile(path).read(0)] == ["user: Hi\nbot: Hello"]
 
 

@@ -145,7 +145,7 @@ def test_a_mesh_that_does_not_fit_the_model_gets_one_line(shardwise):
         (("train", "--mesh", "ep=2"), "unknown axis 'ep'"),
         (("train", "--mesh", "pp=2", "--schedule", "fast"), "1f1b"),
         (("train", "--steps", "0"), "--steps"),
-        (("train", "--lr", "nan"), "finite"),
+        (("train", "--lr", "inf"), "finite"),
         (("train", "--step", "3"), "--steps"),
         (("train", "--resume"), "--out"),
         (("train", "--save-every", "2"), "--out"),

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -134,16 +136,16 @@ DISAGREEMENTS = {
 }
 
 
+def expect_disagreement(rank, name):
+    call, message = DISAGREEMENTS[name]
+    with pytest.raises(sw.CollectiveError, match=f"(?s){message}") as caught:
+        call(rank)
+    assert str(caught.value).count("test_tensors.py:") == 2
+
+
 @pytest.mark.parametrize("name", DISAGREEMENTS)
 def test_every_rank_hears_of_a_disagreement(name):
-    call, message = DISAGREEMENTS[name]
-
-    def work(rank):
-        with pytest.raises(sw.CollectiveError, match=f"(?s){message}") as caught:
-            call(rank)
-        assert str(caught.value).count("test_tensors.py:") == 2
-
-    sw.simulate(work, ranks=2)
+    sw.simulate(expect_disagreement, (name,), ranks=2)
 
 
 @pytest.mark.parametrize(
@@ -186,3 +188,28 @@ def test_bad_arguments(call, error, message):
             call()
 
     sw.simulate(work, ranks=2)
+
+
+def over_shared_memory(rank):
+    with sw.record() as log:
+        gathered, exchanged = C.all_gather(torch.tensor(rank)), C.all_to_all(torch.tensor([rank, rank + 10]))
+    assert (gathered.tolist(), exchanged.tolist()) == ([0, 1], [10 * rank, 10 * rank + 1])
+    assert ops(log) == ["all_gather", "all_to_all"]
+
+    for name in DISAGREEMENTS:
+        expect_disagreement(rank, name)
+
+
+def test_processes_need_no_lengths_for_equal_pieces_and_disagree_aloud():
+    sw.launch(over_shared_memory)
+
+
+@pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * 2**30, reason="needs 5 GiB free")
+def test_a_tensor_over_2_gib():
+    def work(rank):
+        large, places = torch.zeros(2**31 + 16, dtype=torch.uint8), [0, 2**31 - 1, -1]
+        large[places] = rank + 1
+        C.all_reduce(large, out=large)
+        return large[places].tolist(), large.view(torch.int64).count_nonzero().item()
+
+    assert sw.launch(work) == [([3, 3, 3], 3)] * 2

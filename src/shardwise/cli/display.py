@@ -41,7 +41,8 @@ class Display(Silence):
         self._seconds = 0.0
 
     def line(self, text: str) -> None:
-        print(one_line(text), file=self._text, flush=True)
+        encoding = self._text.encoding or "utf-8"
+        print(one_line(text).encode(encoding, "backslashreplace").decode(encoding), file=self._text, flush=True)
 
     @contextlib.contextmanager
     def progress(self, done: int, steps: int) -> Iterator[None]:

@@ -216,7 +216,7 @@ def _message(item: Any, field: str) -> dict[str, str]:
         raise ValueError(
             f'each chat message of {field!r} needs a "role" and a "content" of text, unlike {_shown(item)}.'
         )
-    return {"role": role, "content": content}
+    return {"role": role.strip().lower(), "content": content}  # a chat template may skip a role that it does not know
 
 
 def _shown(value: Any) -> str:

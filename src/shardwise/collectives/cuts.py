@@ -5,7 +5,7 @@ import math
 import operator
 import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,8 @@ from shardwise.transport.group import Group
 
 Shape = tuple[int, ...]
 Lengths = tuple[int, ...]
+
+_LISTS = (list, tuple)
 
 
 class Cut:
@@ -68,6 +70,40 @@ def scattering(shape: Shape, dim: int, members: int, sizes: Lengths | None = Non
     return cut(shape, dim, sizes)
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
+def gathering(shape: Shape, dim: int, sizes: Lengths, member: int) -> Cut:
+    """The cut of the whole in which the piece of `member` has `shape`. Pieces of no dims make a vector."""
+    shape = shape or (1,)
+    dim = checked_dim(dim, len(shape))
+    if sizes[member] != shape[dim]:
+        raise ValueError(f"sizes is {list(sizes)}, but the piece of member {member} has length {shape[dim]}.")
+    return cut(shape, dim, sizes)
+
+
+class Guess(NamedTuple):
+    """What a gather or an all-to-all comes to if all the members' tensors have one shape."""
+
+    result: Shape | None  # None if a transport could not move equal pieces straight from the input to the result
+    note: str
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def guess_gather(shape: Shape, dim: int, members: int) -> Guess:
+    shape = shape or (1,)
+    dim = checked_dim(dim, len(shape))
+    gathered = cut(shape, dim, (shape[dim],) * members)
+    return Guess(gathered.whole if gathered.in_order else None, f"dim={dim}")
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def guess_exchange(shape: Shape, scatter_dim: int, gather_dim: int, members: int) -> Guess:
+    sent = scattering(shape, scatter_dim, members, None, "scatter_dim")
+    gather_dim = checked_dim(gather_dim, len(shape), "gather_dim")
+    possible = sent.in_order and len(set(sent.lengths)) == 1
+    result = guess_gather(sent.pieces[0], gather_dim, members).result if possible else None
+    return Guess(result, f"scatter_dim={sent.dim}, gather_dim={gather_dim}")
+
+
 def checked_dim(dim: int, ndim: int, role: str = "dim") -> int:
     if not isinstance(dim, int):
         raise TypeError(f"{role} must be an integer, not {dim!r}.")
@@ -86,12 +122,10 @@ def checked_sizes(sizes: Any, members: int) -> Lengths:
     return lengths
 
 
-def sizes_for_each(sizes: Any, tensors: int, members: int) -> Sequence[Lengths | None]:
+def sizes_for_each(sizes: Any, tensors: int, members: int) -> list[Lengths]:
     """Reads `sizes`, which is either the ranks' lengths for all the tensors or a list of them for each tensor."""
-    if sizes is None:
-        return [None] * tensors
-    if not (isinstance(sizes, list | tuple) and all(isinstance(item, list | tuple) for item in sizes)):
-        return [checked_sizes(sizes, members)] * tensors
+    if not (isinstance(sizes, _LISTS) and sizes and isinstance(sizes[0], _LISTS)):
+        return [checked_sizes(sizes, members)] * tensors if tensors else []
     if len(sizes) != tensors:
         raise ValueError(f"sizes has {len(sizes)} lists of lengths for {tensors} tensors. Give one for each.")
     return [checked_sizes(item, members) for item in sizes]

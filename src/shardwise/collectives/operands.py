@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,27 +16,36 @@ Run = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 Transpose = Callable[[Sequence[int], list[Tensor]], Sequence[Tensor]]
 """Turns the gradients of the results at some places of the list into those of the inputs, differentiably."""
 
+_STRIDED = torch.strided
+
 bump_version = torch.autograd.graph.increment_version
 
 
-def is_direct(x: Any) -> TypeGuard[Tensor]:
+def is_direct(x: Any) -> bool:
     """Whether a transport can take `x` as it is, with nothing for autograd to know."""
     return (
         type(x) is Tensor
         and x.is_cpu
         and not x.requires_grad
-        and x.layout is torch.strided
+        and x.layout is _STRIDED
         and x.is_contiguous()
         and not (x.is_conj() or x.is_neg())
     )
 
 
-def takes_directly(out: Any, x: Tensor, shape: tuple[int, ...]) -> TypeGuard[Tensor]:
-    """Whether a transport can write the result for `x` straight into `out`."""
+def direct_output(x: Any, out: Any, shape: tuple[int, ...]) -> Tensor | None:
+    """The tensor that a transport can write the result for `x` straight into, if the call is that simple.
+
+    This is the quick path, on which each look at a tensor counts. What it turns down is checked by `complete`.
+    """
+    if not is_direct(x):
+        return None
+    if out is None:
+        return x.new_empty(shape)
     if not (is_direct(out) and out.dtype is x.dtype and out.shape == shape):
-        return False
+        return None
     gap = out.data_ptr() - x.data_ptr()
-    return gap >= x.nbytes or -gap >= out.nbytes
+    return out if gap >= x.nbytes or -gap >= out.nbytes else None
 
 
 def dense(x: Tensor) -> Tensor:

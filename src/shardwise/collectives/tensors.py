@@ -1,14 +1,14 @@
 """The collectives on tensors. Each stands beside its transpose, which is its backward."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.collectives import cuts
-from shardwise.collectives.cuts import Cut
+from shardwise.collectives.cuts import Cut, Guess, Lengths
 from shardwise.collectives.groups import GroupLike, member, resolve
 from shardwise.collectives.operands import (
     Tensors,
@@ -17,10 +17,10 @@ from shardwise.collectives.operands import (
     check_tensor,
     complete,
     dense,
+    direct_output,
     is_direct,
     list_note,
     listed,
-    takes_directly,
 )
 from shardwise.transport.group import REDUCE_OPS, Group
 
@@ -38,11 +38,13 @@ def all_reduce(
 ) -> Any:
     """Gives every rank `scale * op(all the ranks' x)`. `x` is a tensor, or a list that is fused into buckets."""
     members = resolve(group)
-    if is_direct(x) and isinstance(out, Tensor) and (out is x or takes_directly(out, x, x.shape)):
-        _check_reduction(x.dtype, op, scale)
-        members.all_reduce((x,), (out,), op, scale)
-        bump_version(out)
-        return out
+    if type(x) is Tensor and bucket_mb is None:
+        result = x if out is x and is_direct(x) else direct_output(x, out, x.shape)
+        if result is not None:
+            _check_reduction(x.dtype, op, scale)
+            members.all_reduce((x,), (result,), op, scale)
+            bump_version(result)
+            return result
 
     xs = listed(x)
     for tensor in xs:
@@ -74,18 +76,18 @@ def reduce_scatter(
 ) -> Any:
     """Reduces as `all_reduce` does, and gives each rank its piece along `dim`: `sizes[rank]` long, or torch.chunk's."""
     members = resolve(group)
-    if sizes is None and is_direct(x):
-        cut = cuts.scattering(x.shape, dim, members.size)
-        if cut.in_order and takes_directly(out, x, cut.pieces[members.index]):
+    if type(x) is Tensor and bucket_mb is None:
+        cut = cuts.scattering(x.shape, dim, members.size, None if sizes is None else _sizes_of_one(sizes, members))
+        if cut.in_order and (result := direct_output(x, out, cut.pieces[members.index])) is not None:
             _check_reduction(x.dtype, op, scale)
-            members.reduce_scatter((x,), (out,), (cut.counts,), op, scale, cut.note)
-            bump_version(out)
-            return out
+            members.reduce_scatter((x,), (result,), (cut.counts,), op, scale, cut.note)
+            bump_version(result)
+            return result
 
     xs = listed(x)
     for tensor in xs:
         _check_reduction(tensor.dtype, op, scale)
-    given = cuts.sizes_for_each(sizes, len(xs), members.size)
+    given = [None] * len(xs) if sizes is None else cuts.sizes_for_each(sizes, len(xs), members.size)
     plan = [cuts.scattering(tensor.shape, dim, members.size, each) for tensor, each in zip(xs, given, strict=True)]
     fused = list(buckets([tensor.nbytes for tensor in xs], bucket_mb))
 
@@ -116,6 +118,17 @@ def all_gather(
 ) -> Any:
     """Joins the ranks' `x` along `dim`. Their lengths may differ; giving them as `sizes` saves asking for them."""
     members = resolve(group)
+    if sizes is None and isinstance(x, Tensor):
+        result = _try(members.try_all_gather, x, out, cuts.guess_gather(x.shape, dim, members.size))
+        if result is not None:
+            return result
+    elif type(x) is Tensor and bucket_mb is None:
+        cut = cuts.gathering(x.shape, dim, _sizes_of_one(sizes, members), members.index)
+        if cut.in_order and (result := direct_output(x, out, cut.whole)) is not None:
+            members.all_gather((x,), (result,), (cut.counts,), cut.note)
+            bump_version(result)
+            return result
+
     xs = listed(x)
     plan = _gathering(xs, dim, sizes, members)
     fused = list(buckets([max(cut.counts) * tensor.itemsize for cut, tensor in zip(plan, xs, strict=True)], bucket_mb))
@@ -142,10 +155,14 @@ def all_to_all(
 ) -> Tensor:
     """Cuts `x` along `scatter_dim`, sends piece i to rank i, and joins the pieces that arrive along `gather_dim`."""
     members = resolve(group)
-    check_tensor(x)
-    sent = cuts.scattering(x.shape, scatter_dim, members.size, None, "scatter_dim")
-    gather_dim = cuts.checked_dim(gather_dim, x.ndim, "gather_dim")
-    note = f"scatter_dim={sent.dim}, gather_dim={gather_dim}"
+    if type(x) is not Tensor:
+        check_tensor(x)
+    guess = cuts.guess_exchange(x.shape, scatter_dim, gather_dim, members.size)
+    result = _try(members.try_all_to_all, x, out, guess)
+    if result is not None:
+        return result
+
+    sent, gather_dim, note = cuts.scattering(x.shape, scatter_dim, members.size), gather_dim % x.ndim, guess.note
     [lengths] = cuts.ask_lengths(members, [x.shape[gather_dim]], "all_to_all", f"{cuts.outline(x, gather_dim)}, {note}")
     if sent.dim == gather_dim:
         lengths = tuple(cuts.scattering((length,), 0, members.size).lengths[members.index] for length in lengths)
@@ -203,19 +220,29 @@ def permute(x: Tensor, pairs: Sequence[Sequence[int]], *, group: GroupLike = Non
     return complete(x, [x], None, [x.shape], run, transpose)
 
 
+def _try(attempt: Callable[[Tensor, Tensor | None, str], bool], x: Tensor, out: Any, guess: Guess) -> Tensor | None:
+    """The result in one call, without asking for lengths, if the guess holds. Every member must take part."""
+    shape, note = guess
+    result = None if shape is None else direct_output(x, out, shape)
+    if not attempt(check_tensor(x) if result is None else x, result, note) or result is None:
+        return None
+    bump_version(result)
+    return result
+
+
 def _gathering(xs: Sequence[Tensor], dim: int, sizes: Sizes, members: Group) -> list[Cut]:
-    shapes = [tensor.shape or (1,) for tensor in xs]  # 0-dim tensors are gathered into a vector
-    dims = [cuts.checked_dim(dim, len(shape)) for shape in shapes]
-    mine = [shape[each] for shape, each in zip(shapes, dims, strict=True)]
+    shapes = [tensor.shape or (1,) for tensor in xs]
     if sizes is None:
-        note = ", ".join(map(cuts.outline, xs, dims))
-        lengths: Sequence[Any] = cuts.ask_lengths(members, mine, "all_gather", note)
+        dims = [cuts.checked_dim(dim, len(shape)) for shape in shapes]
+        mine = [shape[each] for shape, each in zip(shapes, dims, strict=True)]
+        lengths = cuts.ask_lengths(members, mine, "all_gather", ", ".join(map(cuts.outline, xs, dims)))
     else:
         lengths = cuts.sizes_for_each(sizes, len(xs), members.size)
-    for length, each in zip(mine, lengths, strict=True):
-        if each[members.index] != length:
-            raise ValueError(f"sizes is {list(each)}, but the piece of member {members.index} has length {length}.")
-    return list(map(cuts.cut, shapes, dims, lengths))
+    return [cuts.gathering(shape, dim, each, members.index) for shape, each in zip(shapes, lengths, strict=True)]
+
+
+def _sizes_of_one(sizes: Any, members: Group) -> Lengths:
+    return cuts.sizes_for_each(sizes, 1, members.size)[0]
 
 
 def _note(plan: Sequence[Cut], bucket: slice) -> str | None:

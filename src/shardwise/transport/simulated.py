@@ -16,21 +16,11 @@ from torch import Tensor
 
 from shardwise.errors import CollectiveError
 from shardwise.transport import calls
+from shardwise.transport.arithmetic import reduce
 from shardwise.transport.calls import Call, Site, describe
 from shardwise.transport.group import Counts, Event, Fabric, Group
 
 Ranks = tuple[int, ...]
-
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "sum": torch.add,
-    "avg": torch.add,
-    "prod": torch.mul,
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "and": torch.bitwise_and,
-    "or": torch.bitwise_or,
-}
 
 
 @dataclass
@@ -166,7 +156,7 @@ class SimulatedGroup(Group):
     ) -> None:
         def work(offers: list[Any]) -> None:
             for i in range(len(xs)):
-                total = _reduce([inputs[i] for inputs, _ in offers], op, scale)
+                total = reduce([inputs[i] for inputs, _ in offers], op, scale)
                 for _, outputs in offers:
                     outputs[i].copy_(total)
 
@@ -183,7 +173,7 @@ class SimulatedGroup(Group):
     ) -> None:
         def work(offers: list[Any]) -> None:
             for i in range(len(xs)):
-                total = _reduce([inputs[i] for inputs, _ in offers], op, scale)
+                total = reduce([inputs[i] for inputs, _ in offers], op, scale)
                 for (_, outputs), share in zip(offers, total.split(list(counts[i])), strict=True):
                     _fill(outputs[i], share)
 
@@ -331,22 +321,3 @@ def _fill(target: Tensor, source: Tensor) -> None:
             f"{source.numel()} x {source.dtype} arrived for an output of {target.numel()} x {target.dtype}."
         )
     target.copy_(source)
-
-
-def _reduce(parts: Sequence[Tensor], op: str, scale: float) -> Tensor:
-    """A new tensor, combined in member order, with narrow floats widened to single precision meanwhile."""
-    dtype = parts[0].dtype
-    if dtype in _SIGNED:  # PyTorch has no arithmetic for these. Flipping the top bit keeps their order.
-        flip = torch.iinfo(_SIGNED[dtype]).min if op in ("min", "max") else 0
-        total = _reduce([part.view(_SIGNED[dtype]) ^ flip for part in parts], op, 1) ^ flip
-        return (total * int(scale)).view(dtype)
-    wide = dtype
-    if dtype == torch.complex32 or (dtype.is_floating_point and dtype.itemsize < 4):
-        wide = torch.complex64 if dtype.is_complex else torch.float32
-    total = parts[0].to(wide, copy=True)
-    for part in parts[1:]:
-        total = _COMBINE[op](total, part.to(wide))
-    factor = scale / len(parts) if op == "avg" else scale
-    if factor != 1:
-        total *= factor if wide.is_floating_point or wide.is_complex else int(factor)
-    return total.to(dtype)
