@@ -3,6 +3,10 @@
 import importlib
 from typing import Any
 
+from shardwise.transport import backend as _backend
+
+_backend.register()
+
 _HOMES = {
     "errors": "ShardwiseError CollectiveError RankError CheckpointError FallbackWarning",
     "runtime": "launch simulate init rank world_size record",

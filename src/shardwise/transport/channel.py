@@ -1,5 +1,6 @@
 """What shared memory and Gloo have in common: a channel runs a group's plans, and a pending call can be waited for."""
 
+import contextlib
 import pickle
 import threading
 import time
@@ -33,15 +34,40 @@ class Standing(NamedTuple):
     line: str
 
 
+class Link(ABC):
+    """This rank's connections of one kind, which all its channels of that kind share."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.watch = watch
+        self.background: dict[Pending, None] = {}  # the calls that go on without a waiter, in order
+
+    def tend(self, look: bool) -> None:
+        """Ends the background calls that are over, and with `look` also those that are stuck for good."""
+        for pending in list(self.background):
+            if not pending.poll() and look and not pending.waiters:
+                pending.look(None)
+
+    def flush(self, fate: str) -> None:
+        """Waits for the calls that peers may depend on, before the rank leaves with `fate`."""
+        for pending in list(self.background):
+            if pending.plan.kind != "recv":
+                with contextlib.suppress(CollectiveError):
+                    pending.wait()
+
+    @abstractmethod
+    def leave(self, fate: str) -> None: ...
+
+
 class Channel(ABC):
     """A group's way to its members. Its collectives run in the order in which they were made."""
 
     transport: str
 
-    def __init__(self, route: Route, timeout: float, watch: Watch) -> None:
+    def __init__(self, link: Link, route: Route, timeout: float) -> None:
+        self.link = link
         self.route = route
         self.timeout = timeout
-        self.watch = watch
+        self.watch = link.watch
         self.calls = 0
         self.broken: str | None = None
 
@@ -62,6 +88,13 @@ class Channel(ABC):
         """After a call was left half made, the members no longer count their calls alike."""
         self.broken = self.broken or reason
         self.watch.give_up(self.route.context, self.broken)
+
+    def abort(self, error: BaseException | None = None) -> None:
+        """Fails the calls under way, the last first, so that none starts in the place of another."""
+        self.give_up(self.broken or "it was aborted")
+        for pending in reversed(list(self.link.background)):
+            if pending.channel is self:
+                pending.fail(error or self.refusal())
 
     def refusal(self) -> CollectiveError:
         return CollectiveError(
@@ -90,6 +123,10 @@ class Pending(ABC):
         self._looked_at = time.monotonic()
         self._stalled = 0.0
 
+    def poll(self) -> bool:
+        """Whether the call has ended."""
+        return self.ended
+
     @abstractmethod
     def advance(self, seconds: float) -> bool:
         """Waits up to `seconds`, and tells whether the call has ended."""
@@ -106,8 +143,12 @@ class Pending(ABC):
         """What became of a peer, if it is gone."""
 
     @abstractmethod
-    def cancel(self) -> bool:
-        """Stops the call from touching its operands. True if no peer can have noticed it."""
+    def is_unnoticed(self) -> bool:
+        """Whether the call could be taken back as if it had never been made."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Stops a failed call from touching its operands."""
 
     def when_ended(self, callback: Callable[[], None]) -> None:
         """Has `callback` called once the call has ended, well or not, even if nobody waits for it."""
@@ -215,26 +256,34 @@ class Pending(ABC):
             if self.ended or self.error is not None:
                 return
             self.error = error  # before cancelling, which another thread may see as the end
-        if not self.cancel():
+        if not self.is_unnoticed() and not self.channel.broken:
             summary = str(error).partition("\n")[0].rstrip(".")
             self.channel.give_up(summary if isinstance(error, CollectiveError) else type(error).__name__)
+            self.channel.abort(error)
+        self.cancel()
         self.end(error)
 
     def end(self, error: BaseException | None) -> None:
+        self.channel.link.background.pop(self, None)
         with self._lock:
             if self.ended:
                 return
             self.error = self.error or error
             self.ended = True
-        watch, thread = self.channel.watch, threading.get_ident()
-        watch.forget(self._wait_number)
+        self.channel.watch.forget(self._wait_number)
         if self.callbacks:
-            watch.busy.add(thread)
-            try:
-                while self.callbacks:
-                    self.callbacks.pop(0)()
-            finally:
-                watch.busy.discard(thread)
+            self.call_back()
+
+    def call_back(self) -> None:
+        busy, thread = self.channel.watch.busy, threading.get_ident()
+        nested = thread in busy
+        busy.add(thread)
+        try:
+            while self.callbacks:
+                self.callbacks.pop(0)()
+        finally:
+            if not nested:
+                busy.discard(thread)
 
 
 def _name(call: Call | str) -> str:

@@ -20,12 +20,13 @@ from torch import Tensor
 
 from shardwise.errors import CollectiveError
 from shardwise.transport import arithmetic, calls
-from shardwise.transport.channel import Arrival, Channel, Pending, Standing
+from shardwise.transport.channel import Arrival, Channel, Link, Pending, Standing
 from shardwise.transport.lanes import Lanes
 from shardwise.transport.plans import Phase, Plan, Route, Spans, fingerprint, size_of
 from shardwise.transport.watch import TICK, Post, Watch
 
 _NEVER = timedelta(days=365)  # Gloo answers a timeout by closing every connection, so the watch keeps the time instead
+_UNUSED_TAG = 2**31 - 1
 _HEADER_BYTES = 4096 + 512
 
 
@@ -37,7 +38,7 @@ class StoreBoard:
         self._unsent: bytes | None = None
         self._wanted: set[int] = set()
         self._posts: dict[int, Post] = {}
-        self._due = False
+        self._due = self._closed = False
         store.set(f"post/{rank}", pickle.dumps(Post()))
 
     def write(self, post: Post) -> None:
@@ -52,12 +53,18 @@ class StoreBoard:
 
     def settle(self) -> None:
         """Gives the reads and writes so far a moment to reach the store."""
+        if self._closed:
+            return
         done = threading.Event()
         self._lanes.submit(self, done.set)
         done.wait(1.0)
 
+    def close(self) -> None:
+        self.settle()
+        self._closed = True
+
     def _sync_soon(self) -> None:
-        if not self._due:
+        if not self._due and not self._closed:
             self._due = True
             self._lanes.submit(self, self._sync)
 
@@ -71,7 +78,7 @@ class StoreBoard:
             self._posts.update(zip(wanted, map(pickle.loads, answers), strict=True))
 
 
-class Network:
+class Network(Link):
     """This rank's connections to all the ranks of its job."""
 
     def __init__(self, store: dist.Store, ranks: Sequence[int], rank: int) -> None:
@@ -79,40 +86,41 @@ class Network:
         self.places = {member: place for place, member in enumerate(ranks)}
         self.lanes = Lanes()
         self.board = StoreBoard(store, rank, self.lanes)
-        self.watch = Watch(rank, self.board)
+        super().__init__(Watch(rank, self.board))
         self.gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), self.places[rank], len(ranks), _NEVER)
         self.to_self: dict[int, queue.SimpleQueue[Tensor]] = defaultdict(queue.SimpleQueue)
-        self.background: dict[GlooPending, None] = {}
         self.waited = 0.0
         self.left = threading.Event()
         self.lanes.submit("courier", self._serve)
 
     def _serve(self) -> None:
         while not self.left.wait(TICK):
-            for pending in list(self.background):
-                if not pending.waiters and not pending.ended and pending.plan.kind != "send":
-                    pending.look(None)
-            pending = None  # type: ignore[assignment]  # an ended call must not keep its tensors alive
+            self.tend(look=True)
 
     def flush(self, fate: str) -> None:
-        """Waits for the calls that peers may depend on."""
         self.watch.leave(fate)  # first, or two ranks with unread messages would wait for each other
-        for pending in list(self.background):
-            if pending.plan.kind != "recv":
-                with contextlib.suppress(CollectiveError):
-                    pending.wait()
+        super().flush(fate)
 
     def leave(self, fate: str) -> None:
         self.left.set()
         self.watch.leave(fate)
-        self.board.settle()
+        self.board.close()
+        # A thread that comes back from C++ while Python shuts down aborts the process. So the lanes must end now.
+        if not self.lanes.drain(0.1):
+            self._hang_up()
+            self.lanes.drain(2.0)
+
+    def _hang_up(self) -> None:
+        """Gloo has no call for this, but a wait that times out closes every connection."""
+        with contextlib.suppress(RuntimeError):
+            self.gloo.recv_anysource([torch.empty(1)], _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 class GlooChannel(Channel):
     transport = "gloo"
 
     def __init__(self, network: Network, route: Route, timeout: float, check: bool) -> None:
-        super().__init__(route, timeout, network.watch)
+        super().__init__(network, route, timeout)
         self.network = network
         self.check = check
 
@@ -158,11 +166,11 @@ class GlooPending(Pending):
         context, me, phase = channel.route.context, channel.route.index, plan.phases[0]
         if plan.kind == "collective":
             self.stream: Hashable = context
-            self._tag = fingerprint(context) % 2**30 * 2
+            self._tag = fingerprint(context) % (2**30 - 1) * 2
         else:
             ends = (me, phase.sends[0][0][0]) if plan.kind == "send" else (phase.receives[0][0], me)
             self.stream = (context, *ends, number)
-            self._tag = fingerprint((context, number)) % 2**30 * 2
+            self._tag = fingerprint((context, number)) % (2**30 - 1) * 2
         # Gloo does not say whether a peer is absent or its data slow. The counts of calls on the board do.
         counts = channel.watch.post.counts
         self._count = counts[plan.kind, self.stream] = counts.get((plan.kind, self.stream), 0) + 1
@@ -304,17 +312,12 @@ class GlooPending(Pending):
         return self.ended or self._over.wait(max(seconds, 0)) or self.ended
 
     def end(self, error: BaseException | None) -> None:
-        self._network.background.pop(self, None)
-        with self._lock:
-            self.error = self.error or error
-        if self.callbacks:  # they may make calls on this very lane, and wait for them
-            self._network.lanes.submit((self.channel, "callbacks"), lambda: self._end_now(error))
-        else:
-            self._end_now(error)
-
-    def _end_now(self, error: BaseException | None) -> None:
         super().end(error)
         self._over.set()
+
+    def call_back(self) -> None:
+        # Elsewhere, since a callback may make a call on this very lane and wait for it.
+        self._network.lanes.submit((self.channel, "callbacks"), super().call_back)
 
     def standing(self) -> Standing:
         board, phase = self._network.board, self.plan.phases[0]
@@ -338,8 +341,11 @@ class GlooPending(Pending):
         # A rank that is leaving still delivers the calls that it made.
         return super()._lost_peer(site) if self.standing().absent else None
 
-    def cancel(self) -> bool:
-        return False
+    def is_unnoticed(self) -> bool:
+        return False  # Gloo cannot take a receive back
+
+    def cancel(self) -> None:
+        """The lane sees `error`, and writes nothing more."""
 
 
 def _bytes_of(operand: Tensor | bytes) -> Tensor:

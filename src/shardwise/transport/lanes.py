@@ -21,7 +21,7 @@ class Lanes:
         self._lanes: dict[Hashable, deque[Callable[[], None]]] = {}
         self._ready: queue.SimpleQueue[Hashable] = queue.SimpleQueue()
         self._idle = 0
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
 
     def submit(self, lane: Hashable, job: Callable[[], None]) -> None:
         with self._lock:
@@ -35,6 +35,11 @@ class Lanes:
                 return
         threading.Thread(target=self._work, name=f"{THREAD_PREFIX}-lane", daemon=True).start()
 
+    def drain(self, seconds: float) -> bool:
+        """Waits up to `seconds` until no job is left, and tells whether that is so."""
+        with self._lock:
+            return self._lock.wait_for(lambda: not self._lanes, seconds)
+
     def _work(self) -> None:
         while True:
             try:
@@ -47,6 +52,7 @@ class Lanes:
                 continue
             while job := self._next(lane):
                 job()
+                del job  # before the lane counts as idle, since freeing tensors is work too
 
     def _next(self, lane: Hashable) -> Callable[[], None] | None:
         with self._lock:
@@ -54,4 +60,5 @@ class Lanes:
                 return self._lanes[lane].popleft()
             del self._lanes[lane]
             self._idle += 1
+            self._lock.notify_all()
             return None

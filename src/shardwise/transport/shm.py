@@ -1,6 +1,5 @@
 """Runs plans on the C core, between the ranks of one host."""
 
-import contextlib
 import os
 import struct
 import threading
@@ -10,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from shardwise.errors import CollectiveError
 from shardwise.transport import _shm
 from shardwise.transport.calls import LIBRARY_PATHS
-from shardwise.transport.channel import Arrival, Channel, Pending, Standing
+from shardwise.transport.channel import Arrival, Channel, Link, Pending, Standing
 from shardwise.transport.encoding import decode_ranks, encode
 from shardwise.transport.plans import Plan, Route
 from shardwise.transport.segment import Segment
@@ -27,7 +26,7 @@ def pool_shape(ranks: int) -> tuple[int, int]:
     return slots, max(16 << 10, (4 << 20) // slots)
 
 
-class Endpoint:
+class Endpoint(Link):
     """This rank's end of its host's segment, which all its groups share."""
 
     def __init__(self, descriptor: int, ranks: Sequence[int], rank: int, cores: int) -> None:
@@ -37,8 +36,7 @@ class Endpoint:
         spin = _SPIN_SECONDS if len(ranks) <= cores else 0.0
         paths = tuple(map(os.fsencode, LIBRARY_PATHS))
         self.core = _shm.attach(self.segment.memory, ranks.index(rank), *shape, spin, paths)
-        self.watch = Watch(rank, self.segment)
-        self.background: dict[ShmPending, None] = {}  # calls that go on without a waiter, in order
+        super().__init__(Watch(rank, self.segment))
         self._closed = False
         self._courier = threading.Thread(target=self._serve, name=f"{THREAD_PREFIX}-courier", daemon=True)
         self._courier.start()
@@ -48,19 +46,9 @@ class Endpoint:
         while not self._closed:
             _shm.serve(self.core, TICK)
             due = time.monotonic() - looked_at >= TICK
-            for pending in list(self.background):
-                if not pending.poll() and due and not pending.waiters:
-                    pending.look(None)
-            pending = None  # type: ignore[assignment]  # an ended call must not keep its tensors alive
+            self.tend(look=due)
             if due:
                 looked_at = time.monotonic()
-
-    def flush(self, fate: str) -> None:
-        """Waits for the calls that peers may depend on."""
-        for pending in list(self.background):
-            if pending.plan.kind != "recv":
-                with contextlib.suppress(CollectiveError):
-                    pending.wait()
 
     def leave(self, fate: str) -> None:
         self.watch.leave(fate)
@@ -68,15 +56,14 @@ class Endpoint:
         _shm.close(self.core)
         if self._courier is not threading.current_thread():
             self._courier.join(5.0)
-        for pending in list(self.background):
-            pending.poll()
+        self.tend(look=False)
 
 
 class ShmChannel(Channel):
     transport = "shm"
 
     def __init__(self, endpoint: Endpoint, route: Route, timeout: float) -> None:
-        super().__init__(route, timeout, endpoint.watch)
+        super().__init__(endpoint, route, timeout)
         self.endpoint = endpoint
         self._core = endpoint.core
         self._peers = [endpoint.segment.places[rank] for rank in route.ranks]
@@ -148,10 +135,6 @@ class ShmPending(Pending):
             self.end(CollectiveError(f"rank {rank} has left the job, so it cannot make the call {self.plan.call}."))
         return True
 
-    def end(self, error: BaseException | None) -> None:
-        self._endpoint.background.pop(self, None)
-        super().end(error)
-
     def standing(self) -> Standing:
         absent_bits, behind_bits, progress, starved, line = _shm.waits(self._operation)
         absent, behind = ([self._endpoint.ranks[i] for i in decode_ranks(bits)] for bits in (absent_bits, behind_bits))
@@ -174,14 +157,11 @@ class ShmPending(Pending):
             return None
         return segment.read(rank).fate or "was killed, crashed or exited abruptly"
 
-    def cancel(self) -> bool:
-        untouched = self.plan.kind != "collective" and not _shm.waits(self._operation)[2]
-        if not untouched:  # the group's later calls must not start in this one's place
-            for other in reversed(list(self._endpoint.background)):
-                if other.channel is self.channel and other is not self:
-                    other.fail(self.error or self.channel.refusal())
+    def is_unnoticed(self) -> bool:
+        return self.plan.kind != "collective" and not self.standing().progress
+
+    def cancel(self) -> None:
         _shm.cancel(self._operation)
-        return untouched
 
 
 def _line_text(about: bytes) -> str:

@@ -84,7 +84,17 @@ class Watch:
 
     def verdict_in(self, post: Post, number: int) -> CollectiveError | None:
         """The deadlock that another rank found this rank's wait `number` to be part of."""
-        return next((CollectiveError(text) for victims, text in post.verdicts if (self.rank, number) in victims), None)
+        for victims, text in post.verdicts:
+            if (self.rank, number) in victims:
+                return self._announce(victims, text)
+        return None
+
+    def _announce(self, victims: set[tuple[int, int]], text: str) -> CollectiveError:
+        """Once this rank stops waiting the others no longer see a cycle, so they need to be told."""
+        with self._lock:
+            self.post.verdicts = [*self.post.verdicts[-1:], (victims, text[:8000])]
+            self._publish()
+        return CollectiveError(text)
 
     def forget(self, number: int) -> None:
         with self._lock:
@@ -157,10 +167,7 @@ class Watch:
             return None
         error = calls.deadlock({rank: waits[0].site for rank, waits in stuck.items()})
         victims = {(rank, wait.number) for rank, waits in stuck.items() for wait in waits if wait.thread is not None}
-        # Once this rank stops waiting the others no longer see a cycle, so they need to be told.
-        self.post.verdicts = [*self.post.verdicts[-1:], (victims, str(error)[:8000])]
-        self._publish()
-        return error
+        return self._announce(victims, str(error))
 
 
 def never_released(blocked: Mapping[int, tuple[Wait, ...]]) -> dict[int, tuple[Wait, ...]]:

@@ -294,7 +294,8 @@ static PyObject *py_waits(PyObject *module, PyObject *capsule) {
     Operation *op = handle->op;
     if (op->status == UNDER_WAY)
         find_waits(endpoint, op = foremost(endpoint, op), &absent, &behind);
-    unsigned long long moves = op->moves;
+    bool gathering = op->plan->flags & COLLECTIVE && !op->compared; /* then what it sends ahead is no progress */
+    unsigned long long moves = gathering ? op->serial << 32 : op->moves;
     PyObject *starved = endpoint->short_of_slots ? Py_True : Py_False;
     pthread_mutex_unlock(&endpoint->lock);
     Py_ssize_t size = sizeof(RankSet);

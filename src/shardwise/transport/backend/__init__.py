@@ -1,0 +1,19 @@
+"""The torch.distributed backend named `shardwise`. Only registering it is paid for at import."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+NAME = "shardwise"
+
+
+def register() -> None:
+    """Makes `init_process_group("shardwise")` work."""
+    if dist.is_available() and NAME not in dist.Backend.backend_list:
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+
+
+def _create(options: Any, backend_options: Any) -> "dist.ProcessGroup":
+    from shardwise.transport.backend.process_group import create
+
+    return create(options)
