@@ -1,7 +1,7 @@
 """Private names that the sharded tensor needs: wrappers, version counters, the autograd engine and custom Functions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,17 @@ OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 
 _UNVERSIONED = "_shardwise_unversioned"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compiled(target: Function) -> Function:
+    """Like `torch.compiler.disable`, but it adds nothing to a call and does not import the compiler."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(target.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(target)["_torchdynamo_disable"] = True
+    return target
 
 
 def version(tensor: Tensor) -> int | None:

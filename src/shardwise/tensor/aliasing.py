@@ -1,7 +1,7 @@
 """Keeps views true where one device would give a view but the data had to move.
 
-The moved copy is a mirror of its base. Views of the copy carry the mirror, and the dispatch consults it around every op:
-a changed base is copied over again, and a write to the copy is copied back.
+The moved copy is a mirror of its base. Views of the copy carry the mirror, and the dispatch consults it around every
+op: a changed base is copied over again, and a write to the copy is copied back.
 """
 
 import weakref
@@ -9,7 +9,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from shardwise._torch.tensors import shares_storage, version
+from shardwise._torch.tensors import shares_storage, unversioned_alias, version
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.redistribute import move
@@ -41,7 +41,7 @@ class Mirror:
         if current is None:
             # A write could have gone unnoticed. The copy's version stays, or backward would refuse what it has saved.
             with torch.inference_mode(self.copy.is_inference()), torch.no_grad():
-                self.copy.data.copy_(move(base._local, base._layout, self.layout))
+                unversioned_alias(self.copy).copy_(move(base._local, base._layout, self.layout))
         elif current != self.base_version:
             with torch.inference_mode(self.copy.is_inference()):
                 self.copy.copy_(move(base._local, base._layout, self.layout))

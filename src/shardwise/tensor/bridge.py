@@ -43,6 +43,7 @@ def taken_gradient(grad: Any, owner: Layout | None) -> Any:
     return inner_gradient(grad._local, grad._layout, owner)
 
 
+@tensors.never_compiled
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if DTensor not in map(type, (*args, *kwargs.values())) and cls is not CheckpointFunction:
         result = tensors.function_apply(cls, *args, **kwargs)

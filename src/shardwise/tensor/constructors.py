@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise import collectives
+from shardwise._torch.tensors import never_compiled
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.cuts import Factor
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -23,6 +24,7 @@ from shardwise.tensor.redistribute import move
 Placements = Sequence[Placement] | None
 
 
+@never_compiled
 def distribute_tensor(
     tensor: Tensor, device_mesh: DeviceMesh, placements: Placements = None, *, src_data_rank: int | None = 0
 ) -> DTensor:
@@ -136,6 +138,7 @@ def _learned_factor(
     return Factor(sum(lengths) // blocks, axes, tuple(length // blocks for length in lengths))
 
 
+@never_compiled
 def new_leaf(size: Sequence[Any], mesh: DeviceMesh, placements: Placements, dtype: torch.dtype | None) -> DTensor:
     """An uninitialised tensor. `size` is the caller's `*size`: integers, or one sequence of them."""
     size = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size

@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from shardwise._torch.aten import native
 from shardwise._torch.pytree import tree_leaves, tree_map
+from shardwise._torch.tensors import never_compiled
 from shardwise.errors import ShardwiseError
 from shardwise.tensor.aliasing import LIVE_MIRRORS
 from shardwise.tensor.dtensor import DTensor, described, rebind
@@ -24,7 +26,7 @@ Rule = TypeVar("Rule", bound=Op)
 RULES: dict[Op, Op] = {}
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
-_SPACES = {"F": torch.nn.functional, "T": Tensor, "torch": torch}
+_SPACES = {"F": torch.nn.functional, "T": Tensor, "torch": torch, "native": native}
 
 
 def ops_named(names: str) -> list[Op]:
@@ -62,6 +64,7 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+@never_compiled
 def dispatch(cls: type, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
     try:
         if LIVE_MIRRORS:
@@ -79,7 +82,7 @@ def dispatch(cls: type, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs
 def unruled(func: Op, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(func, types.FunctionType):
         return torch.overrides.redispatch_function(func, (DTensor,), args, kwargs)
-    return fallback(func, *args, **kwargs)
+    return RULES.get(type(func), fallback)(func, *args, **kwargs)  # the ops of torch.ops share a rule
 
 
 def _with_keywords(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -117,7 +120,8 @@ def _into(out: Any, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def _with_mirrors(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    holders = [each for each in tree_leaves((args, kwargs)) if isinstance(each, DTensor) and each._mirror is not None]
+    values = [each for arg in (*args, *kwargs.values()) for each in (arg if isinstance(arg, list | tuple) else (arg,))]
+    holders = [each for each in values if type(each) is DTensor and each._mirror is not None]
     if not holders or getattr(RULES.get(func), "reads_no_values", False):
         return _with_keywords(func, args, kwargs)
     for mirror in dict.fromkeys(holder._mirror for holder in holders):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from shardwise._torch.tensors import make_wrapper, without_interception
+from shardwise._torch.tensors import make_wrapper, never_compiled, without_interception
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class DTensor(Tensor):
     """A tensor that is cut over a mesh, and behaves as the whole tensor would on one device.
 
-    Make one with `distribute_tensor`, `DTensor.from_local` or a constructor such as `shardwise.zeros`. Every rank of the
-    mesh must apply the same ops to it. Autograd runs on the pieces; the wrapper has no graph of its own.
+    Make one with `distribute_tensor`, `DTensor.from_local` or a constructor such as `shardwise.zeros`. Every rank of
+    the mesh must apply the same ops to it. Autograd runs on the pieces; the wrapper has no graph of its own.
     """
 
     __slots__ = ("_layout", "_local")
@@ -40,24 +40,28 @@ class DTensor(Tensor):
     # The modules that do the work build on this class, so the methods below import them late.
 
     @staticmethod
+    @never_compiled
     def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Placement] | None = None) -> "DTensor":
         """The tensor whose piece on this rank is `local`. Lengths that the placements leave open are asked for."""
         from shardwise.tensor.constructors import from_local
 
         return from_local(local, device_mesh, placements)
 
+    @never_compiled
     def to_local(self) -> Tensor:
         """This rank's piece, which shares its memory. Replicas are taken to be used alike, and count once."""
         from shardwise.tensor.exits import to_local
 
         return to_local(self)
 
+    @never_compiled
     def full_tensor(self) -> Tensor:
         """A copy of the whole tensor. Every rank is taken to use it alike, and its gradient counts once."""
         from shardwise.tensor.exits import full_tensor
 
         return full_tensor(self)
 
+    @never_compiled
     def redistribute(
         self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
     ) -> "DTensor":
@@ -119,7 +123,10 @@ class DTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # Only calls that bypass __torch_function__ come here. Reading a number, as torch.arange(t) does, is safe.
+        # Only calls that bypass __torch_function__ come here. Two are safe: reading a number, as torch.arange(t)
+        # does, and the cast that changes nothing, which torch.as_tensor(t) makes in inference mode.
+        if func is torch.ops.aten.to.device and args[1:] == (args[0].device, args[0].dtype):
+            return args[0]
         if func is torch.ops.aten._local_scalar_dense.default:
             return args[0].full_tensor().item()
         raise ShardwiseError(

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from shardwise._torch.pytree import tree_flatten, tree_unflatten
-from shardwise._torch.tensors import OpOverload, OpOverloadPacket
+from shardwise._torch.tensors import OpOverload, OpOverloadPacket, never_compiled
 from shardwise.tensor.constructors import learned_layout
 from shardwise.tensor.dispatch import RULES
 from shardwise.tensor.dtensor import DTensor
@@ -20,13 +20,14 @@ from shardwise.tensor.solver import equation, run
 def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]:
     """Makes a function of DTensors from `fn`, a function of their pieces.
 
-    `out_placements` is the placements of the one output, or has an entry for each output: placements, or None for a value
-    that is not a tensor. The ranks' gradients for a replicated or plain input are summed.
+    `out_placements` is the placements of the one output, or has an entry for each output: placements, or None for a
+    value that is not a tensor. The ranks' gradients for a replicated or plain input are summed.
     """
     single = out_placements is None or all(isinstance(each, Placement) for each in out_placements)
     per_output: Sequence[Any] = [out_placements] if single else out_placements
 
     @functools.wraps(fn)
+    @never_compiled
     def mapped(*args: Any, **kwargs: Any) -> Any:
         values, structure = tree_flatten((args, kwargs))
         if DTensor not in map(type, values):
@@ -57,9 +58,9 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
 def register_rule(op: Callable[..., Any], labels: str) -> None:
     """Teaches the library an op, with labels for the dims of its tensor arguments and outputs, like `"b i, o i -> b o"`.
 
-    Dims with one label are cut alike, and a label that no output has is summed over. `_` is a dim that must stay whole,
-    and `...` stands for any number of dims. `op` is a `torch.library` op, or any function that honours
-    `__torch_function__`.
+    Dims with one label are cut alike, and a label that no output has is summed over. `_` is a dim that must stay
+    whole, and `...` stands for any number of dims. `op` is a `torch.library` op, or any function that
+    honours `__torch_function__`.
     """
     labeller = equation(labels)
     wanted = labels.partition("->")[0].count(",") + 1

@@ -19,10 +19,8 @@ from shardwise.tensor.leaves import tracked
 from shardwise.tensor.operands import mesh_of, piece_of
 from shardwise.tensor.redistribute import move
 
-_IN_PLACE_OPERATORS = frozenset(
-    f"__{name}__"
-    for name in ["setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor", "ilshift", "irshift"]
-)
+_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+_IN_PLACE_OPERATORS = frozenset(f"__{name}__" for name in _OPERATORS.split())
 
 
 def name_of(func: Callable[..., Any]) -> str:

@@ -1,8 +1,8 @@
 """The gradient convention, and its conversion where plain tensors enter and leave.
 
-Inside the wrapper, a piece's gradient is that of the sum of all ranks' computations. So a replicated value has a pending
-sum as its gradient, a pending sum has a replicated one, and no rule needs gradient logic. Outside, a plain tensor has
-the true gradient on every rank.
+Inside the wrapper, a piece's gradient is that of the sum of all ranks' computations. So a replicated value has a
+pending sum as its gradient, a pending sum has a replicated one, and no rule needs gradient logic. Outside, a plain
+tensor has the true gradient on every rank.
 """
 
 import math

@@ -39,7 +39,7 @@ def scope_of(mesh: DeviceMesh) -> Scope | None:
 
 @contextlib.contextmanager
 def scope(next_key: Callable[[], int], rows: Sequence[int] | None, total_rows: int) -> Iterator[None]:
-    """Takes this rank's keys from `next_key`, and counts elements in the whole batch, so microbatches change nothing."""
+    """Takes this rank's keys from `next_key` and counts in the whole batch, so that microbatches change nothing."""
     state = current().state
     outer = state.get(Scope)
     whole = rows is None or list(rows) == list(range(total_rows))

@@ -90,7 +90,7 @@ class Layout:
         return all(self.mesh.shape[axis] == 1 for axis in (*self.homes, *self.partial))
 
     def axes(self, *dims: int) -> tuple[int, ...]:
-        """The axes that cut any of `dims`, ascending. Axes of size 1 mark a dim without cutting it, and are left out."""
+        """The axes that cut any of `dims`, ascending. Axes of size 1 only mark a dim, and are left out."""
         return tuple(sorted(axis for dim in dims for axis in axes_of(self.cuts[dim]) if self.mesh.shape[axis] > 1))
 
     def matches(self, other: "Layout") -> bool:

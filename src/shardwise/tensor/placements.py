@@ -47,9 +47,9 @@ class _Seen(NamedTuple):
 class Shard(Placement):
     """Reads `dim` as `blocks` equal parts, cuts each in steps of `unit`, and gives rank r `sizes[r]` steps.
 
-    Without `sizes` the steps are shared out as `torch.chunk` does. A later axis with the same dim and `blocks` cuts the
-    pieces of the earlier one, and its `sizes` may list all the resulting pieces. A Shard read from a tensor equals every
-    Shard that would cut that tensor in the same way.
+    Without `sizes` the steps are shared out as `torch.chunk` does. A later axis with the same dim and `blocks` cuts
+    the pieces of the earlier one, and its `sizes` may list all the resulting pieces. A Shard read from a tensor equals
+    every Shard that would cut that tensor in the same way.
     """
 
     dim: int

@@ -1,9 +1,10 @@
 """How cuts pass through reshapes and slices. Everything here is pure.
 
-A reshape keeps the elements' flat order. In that order a cut factor is a pattern of owners that repeats with some period,
-so it survives if some new dim holds whole periods and the owners change only between that dim's steps.
+A reshape keeps the elements' flat order. In that order a cut factor is a pattern of owners that repeats with some
+period, so it survives if some new dim holds whole periods and the owners change only between that dim's steps.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -111,7 +112,7 @@ def sliced(layout: Layout, dim: int, places: range) -> tuple[Cut, slice] | None:
     outer, steps = cut[0], range(start // unit, stop // unit, step)
     edges = [sum(outer.sizes[:index]) for index in range(len(outer.sizes) + 1)]
     before = [len(range(steps.start, min(edge, steps.stop), step)) for edge in edges]
-    sizes = tuple(high - low for low, high in zip(before, before[1:], strict=False))
+    sizes = tuple(high - low for low, high in itertools.pairwise(before))
     mine = piece_index(outer, grid, coordinate)
     held_unit = local_length(unit, cut[1:], grid, coordinate)
     first = block * held + max(0, steps.start + before[mine] * step - edges[mine]) * held_unit

@@ -1,7 +1,7 @@
 """Finds layouts for an op from the labels of its dims. Planning is pure and cached, and running is dull.
 
-Dims with one label are cut alike. A dim labelled None stays whole. A label that no output has is summed over, so cutting
-it leaves a pending sum. A dim of length 1 whose label is longer elsewhere is broadcast.
+Dims with one label are cut alike. A dim labelled None stays whole. A label that no output has is summed over, so
+cutting it leaves a pending sum. A dim of length 1 whose label is longer elsewhere is broadcast.
 """
 
 import functools

@@ -16,13 +16,13 @@ from shardwise.tensor.solver import Labels, Shapes, run, solve
 _OPS = """
 abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh atan
 atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil celu clamp
-clamp_max clamp_min clip complex conj_physical copysign cos cosh deg2rad digamma div divide eq erf erfc erfinv exp exp2
-expm1 fix float_power floor floor_divide fmax fmin fmod frac frexp gcd ge greater greater_equal gt hardshrink heaviside
-hypot i0 igamma igammac isclose isfinite isinf isnan isneginf isposinf isreal lcm ldexp le lerp less less_equal lgamma
-log log10 log1p log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor logit lt masked_fill maximum
-minimum mul multiply mvlgamma nan_to_num ne neg negative nextafter not_equal polar polygamma pow rad2deg reciprocal relu
-remainder round rsqrt rsub selu sgn sigmoid sign signbit sin sinc sinh sqrt square sub subtract tan tanh threshold
-true_divide trunc xlogy
+clamp_max clamp_min clip complex conj_physical copysign cos cosh deg2rad digamma div divide eq erf erfc erfinv exp
+exp2 expm1 fix float_power floor floor_divide fmax fmin fmod frac frexp gcd ge greater greater_equal gt hardshrink
+heaviside hypot i0 igamma igammac isclose isfinite isinf isnan isneginf isposinf isreal lcm ldexp le lerp less
+less_equal lgamma log log10 log1p log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor logit lt
+masked_fill maximum minimum mul multiply mvlgamma nan_to_num ne neg negative nextafter not_equal polar polygamma pow
+rad2deg reciprocal relu remainder round rsqrt rsub selu sgn sigmoid sign signbit sin sinc sinh sqrt square sub
+subtract tan tanh threshold true_divide trunc xlogy
 """
 _OPERATORS = """
 add radd sub rsub mul rmul truediv rtruediv div rdiv floordiv rfloordiv mod rmod pow rpow neg abs invert and rand or ror
@@ -30,7 +30,8 @@ xor rxor lshift rlshift rshift rrshift eq ne lt le gt ge
 """
 _IN_PLACE_OPERATORS = "iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _ACTIVATIONS = """
-celu elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu silu softplus softshrink threshold
+celu elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu silu softplus softshrink
+threshold
 """
 _SPECIAL = [name for name in torch.special.__all__ if name not in ("logsumexp", "softmax", "log_softmax")]
 
@@ -157,7 +158,9 @@ def where(func: Op, /, *args: Any, **kwargs: Any) -> Any:
 def copy_(func: Op, input: Tensor, other: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(input, DTensor) or not input._layout.partial:
         return in_place(func, input, other, non_blocking)
-    source = lifted(torch.as_tensor(other), mesh_of([input, other])).to(input.dtype)
+    source = lifted(other if isinstance(other, Tensor) else torch.tensor(other), mesh_of([input, other])).to(
+        input.dtype
+    )
     input._local.copy_(piece_of(source.expand(input.shape), input._layout))
     return input
 
