@@ -8,28 +8,19 @@ from torch.nn import functional
 
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.fallback import fallback
-from shardwise.tensor.layout import Layout
+from shardwise.tensor.rules.labelled import filled, run_filled
+from shardwise.tensor.rules.lookup import check_range, held_places
 from shardwise.tensor.solver import equation, solve
 
 _LOOKUP = equation("..., v e -> ... e")
 
 
-def held_places(ids: Tensor, layout: Layout, dim: int) -> tuple[Tensor, Tensor]:
-    """Where each of `ids` lies in this rank's piece of `dim` (0 if elsewhere), and whether it lies there at all."""
-    places, held, offset = torch.zeros_like(ids), torch.zeros_like(ids, dtype=torch.bool), 0
-    for start, stop in layout.spans()[dim]:
-        inside = (ids >= start) & (ids < stop)
-        places, held = torch.where(inside, ids + (offset - start), places), held | inside
-        offset += stop - start
-    return places, held
-
-
-def check_range(ids: Tensor, length: int) -> None:
-    """An id that no rank holds would otherwise count as zeros."""
-    if ids.numel() and not ids.is_meta and not 0 <= ids.min() <= ids.max() < length:
-        raise IndexError(
-            f"index out of range: the ids go from {ids.min()} to {ids.max()}, but there are {length} entries."
-        )
+def _prepare_table(weight: Tensor, ids: Tensor, max_norm: float | None, norm_type: float, sparse: bool) -> None:
+    if sparse and weight.requires_grad:
+        raise ValueError("A sharded embedding cannot have a sparse gradient. Use sparse=False.")
+    if max_norm is not None:
+        with torch.no_grad():
+            torch.embedding_renorm_(weight.detach(), ids.contiguous(), max_norm, norm_type)
 
 
 @rule("F.embedding")
@@ -43,11 +34,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Any:
-    if sparse and weight.requires_grad:
-        raise ValueError("A sharded embedding cannot have a sparse gradient. Use sparse=False.")
-    if max_norm is not None:
-        with torch.no_grad():
-            fallback(torch.embedding_renorm_, weight.detach(), input.contiguous(), max_norm, norm_type)
+    _prepare_table(weight, input, max_norm, norm_type, sparse)
     if scale_grad_by_freq:
         return fallback(func, input, weight, padding_idx, scale_grad_by_freq=True)
     plan, (ids, table) = solve(_LOOKUP, (input, weight))
@@ -55,10 +42,48 @@ def embedding(
     assert layout is not None
     if not layout.axes(0):
         return plan.result(func(ids, table, padding_idx), (table,))
+    if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
+        raise ValueError(f"padding_idx is {padding_idx}, but the table has {len(weight)} rows.")
     check_range(ids, layout.shape[0])
     places, held = held_places(ids, layout, 0)
     if padding_idx is not None:
         place, here = held_places(torch.tensor(padding_idx % layout.shape[0]), layout, 0)
         padding_idx = int(place) if here else None
-    rows = func(places, table if len(table) else functional.pad(table, (0, 0, 0, 1)), padding_idx)
+    rows = func(places, filled(table, [0]), padding_idx)
     return plan.result(rows.masked_fill(~held.unsqueeze(-1), 0), (table,))
+
+
+@rule("torch.embedding")
+def table_first(
+    func: Op,
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    padding = None if padding_idx < 0 else padding_idx
+    return functional.embedding(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
+
+
+@rule("F.embedding_bag")
+def embedding_bag(
+    func: Op,
+    input: Tensor,
+    weight: Tensor,
+    *,
+    offsets: Tensor | None,
+    per_sample_weights: Tensor | None,
+    max_norm: float | None,
+    **options: Any,
+) -> Any:
+    """Bags that are rows keep their cut, and so do the table's columns. PyTorch passes every option by name."""
+    _prepare_table(weight, input, max_norm, options["norm_type"], options["sparse"])
+    if options["scale_grad_by_freq"] or input.ndim not in (1, 2):
+        return fallback(func, input, weight, offsets, per_sample_weights=per_sample_weights, **options)
+
+    def on_pieces(ids: Tensor, table: Tensor, starts: Tensor | None, factors: Tensor | None) -> Tensor:
+        return func(ids, table, starts, per_sample_weights=factors, **options)
+
+    text = "b _, _ e, _, b _ -> b e" if input.ndim == 2 else "_, _ e, _, _ -> _ e"
+    return run_filled(equation(text), on_pieces, (input, weight, offsets, per_sample_weights))

@@ -1,6 +1,5 @@
 """Indexing with brackets: reading and writing by positions, slices, tensors of positions and boolean masks."""
 
-import json
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +8,14 @@ import numpy
 import torch
 from torch import Tensor
 
-from shardwise.errors import ShardwiseError
-from shardwise.tensor.cuts import Factor, is_simple
+from shardwise._torch.pytree import tree_map
 from shardwise.tensor.dispatch import Op, rule
-from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
-from shardwise.tensor.layout import Layout
-from shardwise.tensor.operands import lifted, mesh_of, moved, piece_of
-from shardwise.tensor.rules.slicing import WHOLE, Entry, basic_index, simply_cut
+from shardwise.tensor.rules.lookup import sums_picks
+from shardwise.tensor.rules.masks import check_mask, masked, put_masked
+from shardwise.tensor.rules.scatter import without_leading_ones
+from shardwise.tensor.rules.slicing import WHOLE, Entry, basic_index
 from shardwise.tensor.solver import Labels, Shapes, solve
 
 Indices = dict[int, Tensor]
@@ -74,14 +73,27 @@ def _viewed(input: Tensor, entries: tuple[Entry, ...]) -> Any:
     return basic_index(input, entries) if isinstance(input, DTensor) else input[_as_index(entries)]
 
 
-def _is_mask(tensors: Indices) -> bool:
-    return any(each.dtype == torch.bool for each in tensors.values())
+def _lone_mask(tensors: Indices) -> tuple[int, Tensor] | None:
+    dim, first = next(iter(tensors.items()))
+    return (dim, first) if len(tensors) == 1 and first.dtype == torch.bool else None
+
+
+def _as_positions(input: Tensor, tensors: Indices) -> Indices:
+    """Replaces each mask by the positions at which it is true."""
+    positions: Indices = {}
+    for dim, tensor in tensors.items():
+        if tensor.dtype == torch.bool:
+            check_mask(input, dim, tensor)
+            positions.update(enumerate(tensor.nonzero(as_tuple=True), dim))
+        else:
+            positions[dim] = tensor
+    return positions
 
 
 @rule("T.__getitem__")
 def getitem(func: Op, input: Tensor, index: Any) -> Any:
     parts = parsed(index, input.ndim)
-    if parts is None or (_is_mask(parts[1]) and len(parts[1]) > 1):
+    if parts is None:
         return fallback(func, input, index)
     entries, tensors = parts
     input = _viewed(input, entries)
@@ -89,9 +101,8 @@ def getitem(func: Op, input: Tensor, index: Any) -> Any:
         return input
     if DTensor not in map(type, (input, *tensors.values())):
         return input[_spread(tensors)]
-    if _is_mask(tensors):
-        return masked(input, *next(iter(tensors.items())))
-    return _by_positions(input, tensors)
+    mask = _lone_mask(tensors)
+    return masked(input, *mask) if mask else _by_positions(input, _as_positions(input, tensors))
 
 
 def _spread(tensors: Indices) -> tuple[Any, ...]:
@@ -103,12 +114,17 @@ def _spread(tensors: Indices) -> tuple[Any, ...]:
     return tuple(index)
 
 
+def _joint_place(dims: Sequence[int]) -> int:
+    """Where the positions' broadcast dims stand in the result: in the indexed dims' place if those are adjacent."""
+    return dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+
+
 def _looking_up(shapes: Shapes, dims: tuple[int, ...], carried: tuple[tuple[int, int], ...]) -> Labels:
     """The positions' broadcast dims have negative labels. A carried dim of the input has one of those too."""
     source, *positions = (len(shape or ()) for shape in shapes)
     joint = tuple(range(-max(positions), 0))
     rest = [dim for dim in range(source) if dim not in dims]
-    first = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    first = _joint_place(dims)
     inputs = [tuple(dict(carried).get(dim) if dim in dims else dim for dim in range(source))]
     return Labels([*inputs, *(tuple(range(-ndim, 0)) for ndim in positions)], [(*rest[:first], *joint, *rest[first:])])
 
@@ -132,6 +148,10 @@ def _by_positions(input: Tensor, tensors: Indices) -> Any:
             along = _counts_along(positions, input.shape[dim], list(tensors.values()))
             if along is not None and along not in carried.values():
                 carried[dim] = along
+    dim, positions = next(iter(tensors.items()))
+    if len(tensors) == 1 and not carried and sums_picks(input, dim, positions.numel()):
+        ids = torch.where(positions < 0, positions + input.shape[dim], positions)
+        return input.index_select(dim, ids.flatten().to(input.device)).unflatten(dim, positions.shape)
     plan, pieces = solve(_looking_up, (input, *tensors.values()), tuple(tensors), tuple(carried.items()))
     local = dict(zip(tensors, pieces[1:], strict=True))
     for dim in carried:
@@ -139,63 +159,44 @@ def _by_positions(input: Tensor, tensors: Indices) -> Any:
     return plan.result(pieces[0][_spread(local)], pieces)
 
 
-def masked(input: Tensor, dim: int, mask: Tensor) -> DTensor:
-    """`input[..., mask]` with the mask starting at `dim`. Each rank selects from its piece, and they share the counts."""
-    if input.shape[dim : dim + mask.ndim] != mask.shape:
-        raise IndexError(f"A mask of shape {list(mask.shape)} does not fit dim {dim} on of shape {list(input.shape)}.")
-    mesh = mesh_of([input, mask])
-    if mesh._coordinate is None:
-        raise ShardwiseError("A mask's result has a size that only the ranks of the mesh know. Check get_coordinate().")
-    flat, mask = lifted(input, mesh).flatten(dim, dim + mask.ndim - 1), lifted(mask, mesh).flatten()
-    layout = flat._layout
-    if not layout.homes and not layout.partial:
-        layout = layout.with_cut(dim, mask._layout.cuts[0])
-    if layout.cuts[dim] and not is_simple(layout.shape[dim], layout.cuts[dim]):
-        layout = simply_cut(layout, dim)
-    cut = layout.cuts[dim]
-    chosen = piece_of(mask, Layout(mesh, mask.shape, [cut]))
-    piece = moved(flat, layout)._local[(*[slice(None)] * dim, chosen)]
-    if not cut:
-        return wrap(piece, layout.with_cut(dim, (), piece.shape[dim]))
-    answers = mesh._group(cut[0].axes).exchange(json.dumps(piece.shape[dim]).encode(), "sizes", repr(layout))
-    sizes = tuple(map(json.loads, answers))
-    return wrap(piece, layout.with_cut(dim, (Factor(sum(sizes), cut[0].axes, sizes),), sum(sizes)))
-
-
-@rule("masked_select")
-def masked_select(func: Op, input: Tensor, mask: Tensor) -> DTensor:
-    input, mask = torch.broadcast_tensors(torch.atleast_1d(input), torch.atleast_1d(mask))
-    return masked(input, 0, mask)
-
-
 @rule("T.__setitem__")
 def setitem(func: Op, input: Tensor, index: Any, value: Any) -> None:
-    parts = parsed(index, input.ndim)
     if not isinstance(input, DTensor):
-        whole = [
-            each.full_tensor() if isinstance(each, DTensor) else each
-            for each in (index if isinstance(index, tuple) else (index,))
-        ]
-        return func(input, tuple(whole), value.full_tensor() if isinstance(value, DTensor) else value)
+        func(input, *tree_map(lambda each: each.full_tensor() if isinstance(each, DTensor) else each, (index, value)))
+        return
+    parts = parsed(index, input.ndim)
     if parts is None or not isinstance(value, Tensor | int | float | complex):
-        return fallback(func, input, index, value)
-    entries, tensors = parts
-    single = not isinstance(value, Tensor) or value.ndim == 0
-    if not tensors and not isinstance(value, Tensor):
-        basic_index(input, entries).fill_(value)
-    elif not tensors:
-        target = basic_index(input, entries)
-        target.copy_(
-            value[(0,) * (value.ndim - target.ndim)]
-            if set(value.shape[: max(value.ndim - target.ndim, 0)]) == {1}
-            else value
-        )
-    elif _is_mask(tensors) and len(tensors) == 1 and single:
-        target = basic_index(input, entries)
-        ((dim, mask),) = tensors.items()
-        if target.shape[dim : dim + mask.ndim] != mask.shape:
-            raise IndexError(f"A mask of shape {list(mask.shape)} does not fit a tensor of shape {list(target.shape)}.")
-        target.masked_fill_(mask[(..., *[None] * (target.ndim - dim - mask.ndim))], value)
-    else:
         fallback(func, input, index, value)
-    return None
+        return
+    entries, tensors = parts
+    target = basic_index(input, entries)
+    if not tensors and isinstance(value, Tensor):
+        target.copy_(without_leading_ones(value, target.ndim))
+    elif not tensors:
+        target.fill_(value)
+    elif mask := _lone_mask(tensors):
+        _assign_by_mask(target, *mask, value)
+    else:
+        _assign_by_positions(target, _as_positions(target, tensors), value)
+
+
+def _assign_by_mask(target: DTensor, dim: int, mask: Tensor, value: Any) -> None:
+    if isinstance(value, Tensor) and value.ndim:
+        put_masked(target, dim, mask, value)
+    else:
+        check_mask(target, dim, mask)
+        target.masked_fill_(mask[(..., *[None] * (target.ndim - dim - mask.ndim))], value)
+
+
+def _assign_by_positions(target: DTensor, tensors: Indices, value: Any) -> None:
+    """`index_put_` indexes the leading dims, so the indexed dims go to the front on both sides."""
+    if not isinstance(value, Tensor):
+        value = torch.full((), value, dtype=target.dtype, device=target.device)
+    dims = tuple(tensors)
+    joint = torch.broadcast_shapes(*(each.shape for each in tensors.values()))
+    rest = [length for dim, length in enumerate(target.shape) if dim not in dims]
+    first = _joint_place(dims)
+    shape = (*rest[:first], *joint, *rest[first:])
+    value = without_leading_ones(value, len(shape)).expand(shape)
+    value = value.movedim(tuple(range(first, first + len(joint))), tuple(range(len(joint))))
+    target.movedim(dims, tuple(range(len(dims)))).index_put_(tuple(tensors.values()), value)

@@ -13,7 +13,7 @@ from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import finished, piece_of
 from shardwise.tensor.redistribute import combine
-from shardwise.tensor.rules.embedding import check_range, held_places
+from shardwise.tensor.rules.lookup import check_range, held_places
 from shardwise.tensor.rules.reduction import wide
 from shardwise.tensor.solver import Labels, Shapes, run, solve
 

@@ -1,0 +1,109 @@
+"""Convolutions, on batch or channels. Cutting the input channels leaves a pending sum, unless it cuts between groups."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from shardwise.tensor.dispatch import Op, rule
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.rules.labelled import run_filled
+from shardwise.tensor.solver import Labels, Shapes
+
+
+def _convolving(shapes: Shapes, transposed: bool, grouped: bool) -> Labels:
+    space = (None,) * (len(shapes[0] or ()) - 2)
+    taken, given = (None, None) if grouped else ("in", "out")
+    weight = (taken, given, *space) if transposed else (given, taken, *space)
+    return Labels([("batch", taken, *space), weight, (given,)], [("batch", given, *space)], added=(2,))
+
+
+def _convolving_groups(shapes: Shapes) -> Labels:
+    """For operands whose channels are split into (group, channel within it)."""
+    rest = (None,) * (len(shapes[0] or ()) - 2)
+    images = ("batch", "group", *rest)
+    return Labels([images, ("group", None, *rest), ("group", None)], [images])
+
+
+def _is_cut(tensor: Tensor, dim: int) -> bool:
+    return isinstance(tensor, DTensor) and bool(tensor._layout.axes(dim))
+
+
+def _convolved(kernel: Op, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool) -> Any:
+    """`kernel(input, weight, bias, groups)` is the op, with its other arguments bound."""
+    if input.ndim == weight.ndim - 1:
+        return _convolved(kernel, input.unsqueeze(0), weight, bias, groups, transposed).squeeze(0)
+    if input.ndim != weight.ndim or weight.ndim < 3 or groups < 1 or weight.shape[0] % groups:
+        raise RuntimeError(
+            f"A weight of shape {list(weight.shape)} in {groups} groups does not fit an input of {list(input.shape)}."
+        )
+    across, within = weight.shape[0], weight.shape[1] * groups
+    taken, given = (across, within) if transposed else (within, across)
+    if input.shape[1] != taken or (bias is not None and bias.shape != (given,)):
+        raise RuntimeError(f"The weight expects an input of {taken} channels, and a bias, if any, of {given}.")
+    if groups == 1 or not (_is_cut(input, 1) or _is_cut(weight, 0)):
+        operands = (input, weight, bias)
+        return run_filled(_convolving, lambda *pieces: kernel(*pieces, groups), operands, transposed, groups > 1)
+
+    def on_groups(images: Tensor, filters: Tensor, offsets: Tensor | None) -> Tensor:
+        held = len(filters)
+        offsets = None if offsets is None else offsets.flatten()
+        return kernel(images.flatten(1, 2), filters.flatten(0, 1), offsets, held).unflatten(1, (held, -1))
+
+    split = (groups, -1)
+    operands = (input.unflatten(1, split), weight.unflatten(0, split), None if bias is None else bias.view(split))
+    return run_filled(_convolving_groups, on_groups, operands).flatten(1, 2)
+
+
+@rule("torch.conv1d torch.conv2d torch.conv3d")
+def conv(
+    func: Op,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+        return func(input, weight, bias, stride, padding, dilation, groups)
+
+    return _convolved(kernel, input, weight, bias, groups, transposed=False)
+
+
+@rule("torch.conv_transpose1d torch.conv_transpose2d torch.conv_transpose3d")
+def conv_transpose(
+    func: Op,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+        return func(input, weight, bias, stride, padding, output_padding, groups, dilation)
+
+    return _convolved(kernel, input, weight, bias, groups, transposed=True)
+
+
+@rule("torch.convolution")
+def convolution(
+    func: Op,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Any:
+    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+        return func(input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+
+    return _convolved(kernel, input, weight, bias, groups, transposed)

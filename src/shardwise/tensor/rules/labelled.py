@@ -1,0 +1,87 @@
+"""Ways to run an op on the pieces from nothing but the labels of its dims."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.tensor.dispatch import Op, rule
+from shardwise.tensor.fallback import fallback
+from shardwise.tensor.solver import Labeller, equation, solve
+
+Filler = Callable[[Tensor, list[int]], Tensor]
+"""Makes stand-in values of a shape, with the dtype and device of a piece."""
+
+
+def filled(piece: Tensor, dims: Iterable[int], filler: Filler = Tensor.new_zeros) -> Tensor:
+    """`piece` with one stand-in entry in each of its empty `dims`. It stays in the graph."""
+    for dim in dims:
+        if not piece.shape[dim]:
+            shape = [*piece.shape[:dim], 1, *piece.shape[dim + 1 :]]
+            piece = torch.cat([piece, filler(piece, shape)], dim)
+    return piece
+
+
+def run_filled(
+    labeller: Labeller, function: Op, operands: Sequence[Any], *params: Hashable, filler: Filler = Tensor.new_zeros
+) -> Any:
+    """Like `solver.run`, for kernels that refuse or mishandle empty pieces.
+
+    A rank with an empty piece runs the op on one stand-in entry and drops that entry's results, so it builds the same
+    graph as the others. If the op sums over the empty dim, the stand-in must be zeros.
+    """
+    plan, pieces = solve(labeller, operands, *params)
+    lacking: set[Hashable] = set()
+    if plan.thin:
+        for index, (layout, labels) in enumerate(zip(plan.inputs, plan.labels.inputs, strict=True)):
+            if layout is not None and labels is not None:
+                dims = [dim for dim, length in enumerate(layout.shape) if length and not layout.local_shape[dim]]
+                pieces[index] = filled(pieces[index], dims, filler)
+                lacking.update(labels[dim] for dim in dims)
+
+    def wrapped(piece: Tensor, index: int) -> Any:
+        for dim, label in enumerate(plan.labels.outputs[index]):
+            if label in lacking:
+                piece = piece.narrow(dim, 0, 0)
+        return plan.result(piece, (), index)
+
+    result = function(*pieces)
+    if isinstance(result, Tensor):
+        return wrapped(result, 0)
+    return type(result)([wrapped(piece, index) for index, piece in enumerate(result)])
+
+
+def holds_tensor(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, Tensor) for value in values)
+
+
+def by_equations(table: dict[str, str], filler: Filler = Tensor.new_zeros) -> None:
+    """Registers rules from `{names of ops: labels of their leading arguments and of their outputs}`."""
+    for names, text in table.items():
+        count = text.partition("->")[0].count(",") + 1
+        rule(names)(functools.partial(_by_equation, equation(text), count, filler))
+
+
+def _by_equation(labeller: Labeller, count: int, filler: Filler, func: Op, /, *args: Any, **kwargs: Any) -> Any:
+    operands, rest = args[:count], args[count:]
+    ndims = tuple(each.ndim if isinstance(each, Tensor) else None for each in operands)
+    if len(operands) < count or holds_tensor((*rest, *kwargs.values())) or not _can_be_cut(labeller, ndims):
+        return fallback(func, *args, **kwargs)
+    return run_filled(labeller, lambda *pieces: func(*pieces, *rest, **kwargs), operands, filler=filler)
+
+
+@functools.cache
+def _can_be_cut(labeller: Labeller, ndims: tuple[int | None, ...]) -> bool:
+    """False if every dim must be whole, as for a single matrix's inverse, or if the labels do not fit the call."""
+    try:
+        labels = labeller([None if ndim is None else (1,) * ndim for ndim in ndims])
+    except RuntimeError:
+        return False
+    return any(label is not None for dims in labels.inputs for label in dims or ())
+
+
+def through_copy(func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """The rule of an in-place method whose out-of-place form has one. Backward may need the old values, hence the clone."""
+    return input.copy_(getattr(input.clone(), func.__name__.removesuffix("_"))(*args, **kwargs))

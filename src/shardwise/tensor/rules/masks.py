@@ -1,0 +1,109 @@
+"""Boolean masks. Each rank selects from its own piece, and the ranks share only how many elements they found."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import ShardwiseError
+from shardwise.tensor.cuts import Factor, is_simple
+from shardwise.tensor.dispatch import Op, rule
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.layout import Layout
+from shardwise.tensor.operands import finished, lifted, mesh_of, moved, piece_of
+from shardwise.tensor.rules.labelled import through_copy
+from shardwise.tensor.rules.scatter import without_leading_ones
+from shardwise.tensor.rules.slicing import simply_cut
+
+
+class _Selection(NamedTuple):
+    flat: DTensor  # the input, with the mask's dims as one
+    places: Tensor  # where the mask is true, in this rank's piece of that dim
+    layout: Layout  # of the selected elements
+
+
+def check_mask(input: Tensor, dim: int, mask: Tensor) -> None:
+    if input.shape[dim : dim + mask.ndim] != mask.shape:
+        raise IndexError(f"A mask of shape {list(mask.shape)} does not fit dim {dim} on of shape {list(input.shape)}.")
+
+
+def _selection(input: Tensor, dim: int, mask: Tensor) -> _Selection:
+    check_mask(input, dim, mask)
+    mesh = mesh_of([input, mask])
+    if mesh._coordinate is None:
+        raise ShardwiseError("A mask's result has a size that only the ranks of the mesh know. Check get_coordinate().")
+    flat = lifted(input, mesh).flatten(dim, dim + mask.ndim - 1)
+    flags = lifted(mask, mesh).flatten()
+    layout = flat._layout  # type: ignore[attr-defined]
+    if not layout.homes and not layout.partial:
+        layout = layout.with_cut(dim, flags._layout.cuts[0])  # type: ignore[attr-defined]
+    if layout.cuts[dim] and not is_simple(layout.shape[dim], layout.cuts[dim]):
+        layout = simply_cut(layout, dim)
+    cut = layout.cuts[dim]
+    places = piece_of(flags, Layout(mesh, flags.shape, [cut])).nonzero().flatten()
+    total = len(places)
+    if cut:
+        sizes = tuple(map(int, mesh._group(cut[0].axes).exchange(b"%d" % total, "sizes", repr(layout))))
+        total = sum(sizes)
+        cut = (Factor(total, cut[0].axes, sizes),)
+    return _Selection(moved(flat, layout), places, layout.with_cut(dim, cut, total))
+
+
+def masked(input: Tensor, dim: int, mask: Tensor) -> DTensor:
+    """`input[..., mask]`, with the mask starting at `dim`."""
+    flat, places, layout = _selection(input, dim, mask)
+    return wrap(flat._local.index_select(dim, places), layout)
+
+
+def _replaced(selection: _Selection, dim: int, values: Tensor) -> DTensor:
+    flat, places, layout = selection
+    return wrap(flat._local.index_copy(dim, places, piece_of(values, layout)), flat._layout.with_partial(()))
+
+
+def put_masked(input: DTensor, dim: int, mask: Tensor, values: Tensor) -> None:
+    """`input[..., mask] = values`."""
+    selection = _selection(finished(input), dim, mask)
+    shape = selection.layout.shape
+    values = without_leading_ones(values, len(shape)).expand(shape)
+    input.copy_(_replaced(selection, dim, values).view(input.shape))
+
+
+def _with_mask(input: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+    if mask.dtype != torch.bool:
+        raise RuntimeError(f"The mask must be boolean, not {mask.dtype}.")
+    return torch.broadcast_tensors(input, mask)
+
+
+@rule("masked_select")
+def masked_select(func: Op, input: Tensor, mask: Tensor) -> DTensor:
+    input, mask = _with_mask(input, mask)
+    return masked(input.flatten(), 0, mask.flatten())
+
+
+@rule("masked_scatter")
+def masked_scatter(func: Op, input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    input, mask = _with_mask(finished(lifted(input, mesh_of([input, mask, source]))), mask)
+    selection = _selection(input.flatten(), 0, mask.flatten())
+    (count,) = selection.layout.shape
+    if source.numel() < count:
+        raise RuntimeError(f"The mask selects {count} elements, but the source has only {source.numel()}.")
+    return _replaced(selection, 0, source.flatten()[:count]).view(input.shape)
+
+
+rule("T.masked_scatter_")(through_copy)
+
+
+@rule("nonzero argwhere")
+def nonzero(func: Op, input: DTensor, *, as_tuple: bool = False) -> Any:
+    flags = (input != 0).flatten()
+    flat, places, found = _selection(flags, 0, flags)
+    positions = flat._layout.positions(0, places.device)[places]
+    columns = []
+    for length in reversed(input.shape or (1,)):
+        columns.append(positions % length)
+        positions = positions // length
+    columns.reverse()
+    if as_tuple:
+        return tuple(wrap(column, found) for column in columns)
+    table = torch.stack(columns, 1)[:, : input.ndim]
+    return wrap(table, Layout(found.mesh, (*found.shape, input.ndim), (*found.cuts, ())))

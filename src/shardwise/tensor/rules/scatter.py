@@ -1,0 +1,98 @@
+"""Writing by tensors of positions: scatter, index_add, index_put and their kin."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.tensor.dispatch import Op, rule
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.fallback import fallback
+from shardwise.tensor.layout import Layout
+from shardwise.tensor.operands import finished, lifted, mesh_of, piece_of
+from shardwise.tensor.redistribute import connected
+from shardwise.tensor.rules.lookup import check_range, held_places, matching_dims
+from shardwise.tensor.rules.slicing import wrapped_dim
+from shardwise.tensor.solver import Labels, Shapes, solve
+
+
+def _scattering(shapes: Shapes, dim: int, whole_slices: bool) -> Labels:
+    """For a target, an index and a source, which may be a single number."""
+    target, index, source = shapes
+    shared = matching_dims([target, None if whole_slices else index, source or None], dim)
+    return Labels([shared, (None,) * len(index or ()) if whole_slices else shared, shared if source else ()], [shared])
+
+
+@rule(
+    "scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce "
+    "T.scatter_ T.scatter_add_ T.scatter_reduce_ T.index_add_ T.index_copy_ T.index_fill_ T.index_reduce_"
+)
+def scatter(func: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
+    named = [kwargs.pop(name) for name in ("src", "source", "value") if name in kwargs]
+    source, *rest = (*args, *named)
+    whole_slices, in_place = func.__name__.startswith("index"), func.__name__.endswith("_")
+    source_fits = getattr(source, "ndim", 0) in (0, input.ndim)
+    if not input.ndim or not source_fits or not (whole_slices or index.ndim == input.ndim):
+        return fallback(func, input, dim, index, source, *rest, **kwargs)
+    plan, pieces = solve(_scattering, (input, index, source), wrapped_dim(dim, input.ndim), whole_slices)
+    if in_place and isinstance(input, DTensor) and plan.inputs[0] is input._layout:
+        func(input._local, dim, *pieces[1:], *rest, **kwargs)
+        return input
+    target = pieces[0].clone() if in_place else pieces[0]
+    result = plan.result(func(target, dim, *pieces[1:], *rest, **kwargs), pieces)
+    return input.copy_(result) if in_place else result
+
+
+def without_leading_ones(value: Tensor, ndim: int) -> Tensor:
+    """An assigned value may have more dims than its place, if those have length 1."""
+    extra = value.ndim - ndim
+    return value.view(value.shape[extra:]) if extra > 0 and set(value.shape[:extra]) == {1} else value
+
+
+def _whole(value: Tensor) -> Tensor:
+    return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+def put_at(input: DTensor, positions: Sequence[Tensor], values: Tensor, accumulate: bool) -> None:
+    """Writes at `positions` of the leading dims. All ranks see all positions, and write to those that they hold."""
+    layout, count = input._layout, len(positions)
+    joint = torch.broadcast_shapes(*(each.shape for each in positions))
+    shape = (*joint, *layout.shape[count:])
+    wanted = Layout(layout.mesh, shape, ((),) * len(joint) + layout.cuts[count:])
+    piece = piece_of(values.expand(shape), wanted)
+    if layout.outside:
+        input._local.copy_(connected(input._local, [piece]))
+        return
+    places = [_whole(each).to(input.device).expand(joint) for each in positions]
+    if layout.axes(*range(count)):
+        here = torch.ones(joint, dtype=torch.bool, device=input.device)
+        for dim, ids in enumerate(places):
+            ids = torch.where(ids < 0, ids + layout.shape[dim], ids)
+            check_range(ids, layout.shape[dim])
+            places[dim], held = held_places(ids, layout, dim)
+            here &= held
+        places, piece = [each[here] for each in places], piece[here.to(piece.device)]
+    input._local.index_put_(tuple(places), piece, accumulate)
+
+
+@rule("index_put index_put_")
+def index_put(func: Op, input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Any:
+    if not 0 < len(indices) <= input.ndim or any(each.dtype not in (torch.long, torch.int) for each in indices):
+        return _put_by_masks(func, input, indices, values, accumulate)
+    in_place = func.__name__.endswith("_")
+    if in_place and isinstance(input, DTensor) and not input._layout.partial:
+        put_at(input, indices, values, accumulate)
+        return input
+    result = finished(lifted(input, mesh_of([input, *indices, values]))).clone()
+    put_at(result, indices, values, accumulate)  # type: ignore[arg-type]
+    return input.copy_(result) if in_place else result
+
+
+def _put_by_masks(func: Op, input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool) -> Any:
+    if accumulate or len(indices) != 1 or indices[0].dtype != torch.bool:
+        return fallback(func, input, indices, values, accumulate)
+    if not func.__name__.endswith("_"):
+        input = lifted(input, mesh_of([input, *indices, values])).clone()
+    input[indices[0]] = values
+    return input
