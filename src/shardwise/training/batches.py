@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise.collectives import all_gather_object
 from shardwise.errors import CollectiveError
-from shardwise.pipelining.rows import deal_rows, take
+from shardwise.pipelining.rows import count, deal_rows, take
 from shardwise.pipelining.trees import Path, leaves, map_leaves, spell
 from shardwise.tensor.cuts import Cut, Factor, is_simple, piece_index, simple_cut
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -31,6 +31,7 @@ class Passing(NamedTuple):
     positional: Sequence[str]
     withheld: Collection[str]  # for the loss alone
     overrides: Mapping[str, Any]
+    shares_single_rows: bool  # if not, the first tensor says how many rows there are, and others may differ
 
     def arguments(self, part: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         kwargs = {key: value for key, value in part.items() if key not in self.withheld} | dict(self.overrides)
@@ -56,7 +57,8 @@ class Batch:
         self._seq_dims = sequence_dims(self.tree, seq_dims) if "sp" in self._names else {}
         self._leaves = leaves(self.tree)
         self._lengths = {path: len(leaf) for path, leaf in self._leaves.items() if _has_rows(leaf)}
-        self.rows = sum(self._shares) or next((length for length in self._lengths.values() if length != 1), 1)
+        telling = (length for length in self._lengths.values() if length != 1 or not passing.shares_single_rows)
+        self.rows = sum(self._shares) or next(telling, 1)
         places = math.prod(self.mesh.shape[axis] for axis in self._row_axes)
         shares = self._shares or tuple(self.rows // places + (place < self.rows % places) for place in range(places))
         self._row_factor = Factor(self.rows, self._row_axes, shares)
@@ -90,6 +92,13 @@ class Batch:
         """Where a microbatch's rows are in the whole batch."""
         return [row for span in self._deal[index] for row in range(*span)]
 
+    def lifted(self, value: Any, index: int) -> Any:
+        """On a mesh of one rank, a plain result for a microbatch as a DTensor, with its rows marked as such."""
+        rows = count(self._deal[index])
+        if not _has_rows(value) or isinstance(value, DTensor) or len(value) != rows:
+            return value
+        return wrap(value, Layout(self.mesh, value.shape).with_cut(0, (Factor(rows, self._row_axes, (rows,)),)))
+
     def whole_microbatch(self, index: int, keys: Collection[Any] | None = None) -> dict[Any, Any]:
         """A microbatch, or some keys of it, with plain tensors wherever the batch was given as such."""
         rows = self.rows_of(index)
@@ -102,12 +111,13 @@ class Batch:
         return map_leaves(select, self.tree if keys is None else {key: self.tree[key] for key in keys})
 
     def sample(self) -> dict[Any, Any]:
-        """The first few rows, as plain tensors."""
+        """The first few rows as plain tensors, or all if some tensors are not counted in rows."""
+        rows = _SAMPLE_ROWS if set(self._lengths.values()) <= {1, self.rows} else self.rows
 
         def first_rows(path: Path, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
-            leaf = leaf.detach()[:_SAMPLE_ROWS] if self._lengths.get(path) == self.rows else leaf.detach()
+            leaf = leaf.detach()[:rows] if self._lengths.get(path) == self.rows else leaf.detach()
             return (leaf.full_tensor() if isinstance(leaf, DTensor) else leaf).to(self._state.device, copy=True)
 
         return map_leaves(first_rows, self.tree)

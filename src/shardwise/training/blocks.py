@@ -48,7 +48,8 @@ def _outermost_lists(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Mod
 
 def _members(name: str, container: nn.Module) -> list[Block]:
     """A list's blocks. A member that cannot be called, or is the trunk between other layers, gives its own."""
-    trunk_size = float("inf") if _is_uniform(container) else size_of(container) / 2
+    wraps_one = isinstance(container, nn.Sequential) and sum(size_of(child) > 0 for child in container) == 1
+    trunk_size = size_of(container) / 2 if wraps_one or not _is_uniform(container) else float("inf")
     blocks = []
     for child in _children(name, container):
         if isinstance(child.module, nn.ModuleList | nn.ModuleDict):

@@ -20,18 +20,22 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-StageForward = Callable[[int, Message | None, Call], Any]
-"""Runs a stage on what the stage before it sent. The last gives the model's output, the others a Message."""
+class Prepared(NamedTuple):
+    """A division, ready for one batch."""
+
+    # Runs a stage on what the stage before it sent. The last gives the model's output, the others a Message.
+    run_stage: Callable[[int, Message | None, Call], Any]
+    may_draw: bool = True  # whether the model may use random values
 
 
 class Division(Protocol):
-    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> StageForward:
+    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
         """`skip_block` moves the random state past a block that has no hook to do so, or is not run."""
 
 
 class Undivided:
-    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> StageForward:
-        return lambda stage, received, call: call.function(*call.args, **call.kwargs)
+    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
+        return Prepared(lambda stage, received, call: call.function(*call.args, **call.kwargs))
 
 
 class PipeStages:
@@ -53,7 +57,7 @@ class PipeStages:
         for entry in entries:
             entry.holders = tuple(sorted({rank for name in entry.names for rank in ranks.get(name, ())}))
 
-    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> StageForward:
+    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
         def forward(stage: int, received: Message | None, call: Call) -> Any:
             values, kwargs = call.args, call.kwargs
             if received is not None:  # copied, since the stage may write to it and a received tensor is a leaf
@@ -66,4 +70,4 @@ class PipeStages:
                 return Message(*pack(values))
             return values if is_keyed(values) else as_tuple(values)
 
-        return forward
+        return Prepared(forward)

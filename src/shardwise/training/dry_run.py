@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise._torch.op_watching import Op, WatchOps, in_custom_function
 from shardwise._torch.pytree import tree_leaves, tree_map
 from shardwise.training.blocks import Block, find_blocks
 from shardwise.training.parcels import pack, unpack
+from shardwise.training.randomness import generators_of
 from shardwise.training.state import Entry
 from shardwise.training.stubs import Stubs
 
@@ -41,6 +43,7 @@ class Flow:
     reads: list[set[Source]] = field(default_factory=lambda: [set()])
     costs: list[int] = field(default_factory=lambda: [0])  # multiplications, with those since the previous block
     first_use: dict[int, int] = field(default_factory=dict)  # for each weight, the item in which an op first took it
+    draws: bool = False  # whether it used random values
     hidden: list[str] = field(default_factory=list)  # blocks that ran inside a custom autograd.Function
 
 
@@ -76,20 +79,33 @@ class Skeleton:
         for name, module in self._model.named_modules():
             module.training = modes.get(name, module.training)
         tracer = _Tracer(self._weights)
+        generators = generators_of(self._device)
         devices = [] if self._device.type == "cpu" else [self._device]
         with torch.random.fork_rng(devices), torch.enable_grad(), self._stubs.diverting(tracer.visit):
-            with WatchOps(tracer.on_op):
-                result = self._model.forward(*args, **kwargs)
+            before = [generator.get_state() for generator in generators]
+            try:
+                with saved_tensors_hooks(_zeros_in_place_of, lambda zeros: zeros), WatchOps(tracer.on_op):
+                    result = self._model.forward(*args, **kwargs)
+            except Exception as error:
+                error.add_note("This came from a pipeline's dry run, on a copy of the model whose weights are zeros.")
+                raise
+            tracer.flow.draws = not all(map(torch.equal, before, (generator.get_state() for generator in generators)))
             tracer.read(pack(result).tensors)
         return tracer.flow
 
 
 def _stand_in(entry: Entry, device: torch.device) -> Tensor:
     tensor = entry.tensor
-    if tensor is not None and not entry.is_parameter and not tensor.is_meta:
+    assert tensor is not None
+    if not entry.is_parameter and not tensor.is_meta:
         return tensor.detach().to(device, copy=True)
     zeros = torch.zeros((), dtype=entry.dtype, device=device).expand(entry.shape)
-    return nn.Parameter(zeros, requires_grad=False) if entry.is_parameter else zeros.contiguous()
+    return nn.Parameter(zeros, tensor.requires_grad) if entry.is_parameter else zeros.contiguous()
+
+
+def _zeros_in_place_of(tensor: Tensor) -> Tensor:
+    """The graph is built as in training, since hooks may count on it, but it keeps no activations."""
+    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
 class _Tracer:

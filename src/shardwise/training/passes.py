@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from shardwise.pipelining.executor import Message
+from shardwise.pipelining.executor import Executor, Message
 from shardwise.pipelining.trees import Path, map_leaves
 from shardwise.tensor import keys
 from shardwise.tensor.dtensor import DTensor
@@ -16,6 +16,7 @@ from shardwise.tensor.rules.loss import watching_losses
 from shardwise.training.batches import Batch
 from shardwise.training.conventions import own_loss
 from shardwise.training.division import Call
+from shardwise.training.placing import plain_parameters
 from shardwise.training.plans import attention_method
 from shardwise.training.randomness import keys_for
 from shardwise.training.weighting import WeightFn, Weighting
@@ -30,8 +31,14 @@ class _Passes(ABC):
     def __init__(self, steps: "Steps", batch: Batch, function: Callable[..., Any]) -> None:
         self._steps, self._batch, self._function = steps, batch, function
         self._seed = batch.agree(steps.randomness.begin_step())
-        self._run_stage = steps.division.prepare(batch, steps.randomness.next_block)
+        self._run_stage, may_draw = steps.division.prepare(batch, steps.randomness.next_block)
+        # Where a stage has one rank, DTensors would only add their overhead, unless dropout needs their row numbers.
+        self._plain = steps.may_run_plain and not may_draw
         self._keys: dict[tuple[int, int], Callable[[], int]] = {}
+
+    def run(self, executor: Executor) -> None:
+        with plain_parameters(self._steps.state) if self._plain else nullcontext():
+            executor.run(self)
 
     def forward(self, stage: int, microbatch: int, received: Message | None) -> Message:
         steps = self._steps
@@ -39,9 +46,10 @@ class _Passes(ABC):
         part = self._batch.microbatch(microbatch)
 
         def run() -> Any:
+            given = map_leaves(_piece, part) if self._plain else part
             steps.running = True
             try:
-                return self._run_stage(stage, received, Call(self._function, *self._batch.passing.arguments(part)))
+                return self._run_stage(stage, received, Call(self._function, *self._batch.passing.arguments(given)))
             finally:
                 steps.running = False
 
@@ -88,12 +96,18 @@ class Training(_Passes):
     def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
         with watching_losses() if self.weighting.watches else nullcontext([]) as ops:
             output = run()
+            if self._plain and self._loss_fn is not None:  # the dry run did not see whether that draws
+                output = map_leaves(lambda _, leaf: self._batch.lifted(leaf, microbatch), output)
             loss = own_loss(output) if self._loss_fn is None else self._loss_fn(output, part)
         # The other stages wait for gradients, so the step goes on, and all ranks raise at its end.
         if error := _fault_of(loss, self._loss_fn):
             self.weighting.error = error
             return []
         return self.weighting.weighted(microbatch, loss if not loss.ndim else loss.reshape(()), ops)
+
+
+def _piece(_: Path, value: Any) -> Any:
+    return value._local if isinstance(value, DTensor) else value
 
 
 def _for_the_caller(_: Path, value: Any) -> Any:
@@ -109,4 +123,6 @@ def _fault_of(loss: Any, loss_fn: LossFn | None) -> str | None:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         return f"The loss must be a tensor with one number, the mean over the batch, but it is {found}."
+    if not loss.requires_grad:
+        return "The loss depends on no parameter that requires a gradient. Unfreeze some, and do not detach the output."
     return None

@@ -1,6 +1,7 @@
 """Puts a model's weights on the mesh: each rank keeps its pieces of its stages' parameters, and all buffers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -52,6 +53,19 @@ def place_weights(state: State, read: Reader | None, stage_is_running: Callable[
             setattr(module, attribute, new)
     for module, name in incomplete.items():
         module.register_forward_pre_hook(_guard(name, stage_is_running))
+
+
+@contextmanager
+def plain_parameters(state: State) -> Iterator[None]:
+    """Meanwhile the modules hold their parameters' pieces, which collect the gradients as they always do."""
+    held = [(*slot, parameter) for entry, parameter in state.parameters() for slot in entry.slots]
+    for module, attribute, parameter in held:
+        module._parameters[attribute] = parameter._local
+    try:
+        yield
+    finally:
+        for module, attribute, parameter in held:
+            module._parameters[attribute] = parameter
 
 
 def _first_ranks(state: State, entry: Entry, tensor: Tensor) -> Tensor:

@@ -17,14 +17,19 @@ _MICROBATCH_STRIDE = 0xD1B54A32D192ED03
 _SEEDS = 1 << 64
 
 
+def generators_of(device: torch.device) -> list[torch.Generator]:
+    """Those that a model on `device` may draw from."""
+    if device.type != "cuda":
+        return [torch.default_generator]
+    torch.cuda.init()
+    return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+
+
 class Randomness:
     """One model's use of this rank's generators."""
 
     def __init__(self, device: torch.device) -> None:
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            torch.cuda.init()
-            self._generators.append(torch.cuda.default_generators[device.index or 0])
+        self._generators = generators_of(device)
         self._untouched: list[torch.Tensor] | None = None  # in a forward that has not drawn yet, the states
         self.drew = False  # whether this step used random values
 

@@ -23,7 +23,7 @@ from shardwise.training import balance
 from shardwise.training.batches import Batch
 from shardwise.training.blocks import Block
 from shardwise.training.conventions import Signature, likely_inputs, refuse_per_block_outputs
-from shardwise.training.division import Call, StageForward
+from shardwise.training.division import Call, Prepared
 from shardwise.training.dry_run import Flow, Skeleton, Source
 from shardwise.training.parcels import pack, unpack
 from shardwise.training.state import Entry
@@ -38,6 +38,7 @@ class Route(NamedTuple):
     calls: list[str]  # the blocks' names, in the order of their calls
     bounds: list[int]  # stage s makes the calls from bounds[s] up to bounds[s + 1]
     carried: list[set[int]]  # for each stage, the calls whose outputs the stages after it need
+    draws: bool
 
 
 class Stages:
@@ -78,7 +79,7 @@ class Stages:
     def running(self) -> bool:
         return self._stubs.visit is not None
 
-    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> StageForward:
+    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
         """How to run a stage on this batch. The dry run is made once for each kind of batch."""
         key = (batch.kind(), self._model.training)
         refuse_per_block_outputs(self._model, {**batch.tree, **batch.passing.overrides})
@@ -98,7 +99,7 @@ class Stages:
             passage.expect(None)
             return output
 
-        return forward
+        return Prepared(forward, route.draws)
 
     def _first_flow(self, sample: Mapping[str, Any] | None) -> Flow | None:
         """Weights must find their ranks before there is a batch, so without a sample this tries likely inputs."""
@@ -156,7 +157,7 @@ class Stages:
             {index for later in needs[stage + 1 :] for kind, index in later if kind == "output" and index < stop}
             for stage, stop in enumerate(bounds[1:])
         ]
-        return Route(flow.calls, bounds, carried)
+        return Route(flow.calls, bounds, carried, flow.draws)
 
     def _check_calls(self, flow: Flow, stages: list[int]) -> None:
         if flow.hidden:

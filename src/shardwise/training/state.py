@@ -1,6 +1,7 @@
 """What `parallelize` knows about a model that it has taken over."""
 
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +50,12 @@ class State:
     def parameters(self) -> list[tuple[Entry, Tensor]]:
         """The parameters that this rank holds."""
         return [(entry, getattr(*entry.slots[0])) for entry in self.entries if entry.held and entry.is_parameter]
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            "A model on a mesh cannot be copied or pickled. Copy it before sw.parallelize, or keep its weights with "
+            "model.full_state_dict() or sw.save."
+        )
 
 
 def state_of(model: nn.Module) -> State:

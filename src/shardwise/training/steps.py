@@ -38,9 +38,10 @@ class Steps:
         weights: ShardedWeights,
         seq_dims: Mapping[str, int] | None,
         attention: str,
+        may_run_plain: bool,
     ) -> None:
         self.state, self.schedule, self.division, self.weights = state, schedule, division, weights
-        self.seq_dims, self.attention = seq_dims, attention
+        self.seq_dims, self.attention, self.may_run_plain = seq_dims, attention, may_run_plain
         self.signature = Signature(state.model)
         self.randomness = Randomness(state.device)
         self.own_forward = state.model.forward
@@ -60,12 +61,13 @@ class Steps:
         positional = [names[place] if place < len(names) else f"args[{place}]" for place in range(len(args))]
         if twice := kwargs.keys() & positional:
             raise TypeError(f"The model got {', '.join(sorted(twice))} both by position and by keyword.")
-        tree = dict(zip(positional, args, strict=True)) | kwargs
+        declared = {name: kwargs[name] for name in self.signature.names if name in kwargs}  # the main input first
+        tree = dict(zip(positional, args, strict=True)) | declared | kwargs
         cache_off = {key: off for key, off in self.signature.cache_off().items() if pipelined and not tree.get(key)}
-        work = Evaluation(self, Batch(state, tree, 1, self.seq_dims, Passing(positional, (), cache_off)))
+        work = Evaluation(self, Batch(state, tree, 1, self.seq_dims, Passing(positional, (), cache_off, False)))
         training = torch.is_grad_enabled()
         with torch.set_grad_enabled(training and not pipelined):
-            self._executor(1, forward_only=True).run(work)
+            work.run(self._executor(1, forward_only=True))
         output, drew = work.output, self.randomness.drew
         if state.pipeline.size > 1:
             output, drew = self._from_last_stage(output), any(collectives.all_gather_object(drew, group=state.pipeline))
@@ -90,7 +92,7 @@ class Steps:
         in_one_go = rows.microbatches == self.schedule.stages == 1
         with torch.enable_grad(), nullcontext() if in_one_go else ties.earlier_gradients_aside(state):
             with deferred(parameters), self.weights.step():
-                self._executor(rows.microbatches).run(work)
+                work.run(self._executor(rows.microbatches))
             outcome = self._finish(work)
             if outcome.correction != 1:
                 for parameter in parameters:
@@ -114,7 +116,7 @@ class Steps:
                 f"The model's forward does not take {', '.join(map(str, withheld))}. Leave that out of the batch, or "
                 "give a loss_fn, which alone would receive it."
             )
-        passing = Passing((), withheld, self.signature.cache_off())
+        passing = Passing((), withheld, self.signature.cache_off(), shares_single_rows=True)
         rows = Batch(self.state, batch, self.schedule.microbatches, self.seq_dims, passing)
         rows.check_trainable()
         return rows

@@ -77,7 +77,9 @@ def parallelize(
     # Nothing above changes the model or communicates, so a mistake leaves it as it was, on every rank.
     vars(model)[STATE_ATTRIBUTE] = state
     place_weights(state, read, lambda: isinstance(division, Stages) and division.running)
-    steps = Steps(state, order, division, ShardedWeights(state, compute_dtype, recompute), seq_dims, attention)
+    sharded_weights = ShardedWeights(state, compute_dtype, recompute)
+    may_run_plain = state.compute.size == 1 and compute_dtype is None and not recompute
+    steps = Steps(state, order, division, sharded_weights, seq_dims, attention, may_run_plain)
     vars(model).update(
         forward=functools.wraps(model.forward)(functools.partial(steps.forward)),
         forward_backward=steps.forward_backward,

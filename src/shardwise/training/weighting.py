@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from shardwise._torch.divisors import divisor_of, gives_scalar
+from shardwise._torch.divisors import divisor_of, gives_scalar, is_summed_loss, only_reduces
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.rules.loss import SeenLoss
 from shardwise.training import conventions
@@ -53,7 +53,8 @@ class Weighting:
         """The plain tensor to differentiate, or nothing for a microbatch without weight, whose mean may be NaN."""
         plain = loss.full_tensor() if isinstance(loss, DTensor) else loss
         self._losses[microbatch] = plain.detach()
-        if self._given is None and any(op.result is loss and op.reduction == "sum" for op in ops):
+        summed = is_summed_loss(_node_of(loss)) or any(op.result is loss and op.reduction == "sum" for op in ops)
+        if summed and self._given is None:
             self.watches = False  # sums need no weights
         if not self.watches:
             count = self._counts[microbatch] = float(self._given is None or self._given[microbatch] > 0)
@@ -131,7 +132,7 @@ class Weighting:
 
 def _counts_in(loss: Tensor, ops: Sequence[SeenLoss]) -> Iterator[float]:
     """The count of each mean in `loss`. It follows the graph for as long as the values have no dims."""
-    by_node = {_node_of(op.result): op for op in ops}
+    by_node = {_node_of(op.result): op for op in ops if op.reduction != "none"}
     waiting: list[tuple[Node | None, float | None]] = [(_node_of(loss), None)]
     seen: set[Node | None] = {None}
     while waiting:
@@ -144,8 +145,9 @@ def _counts_in(loss: Tensor, ops: Sequence[SeenLoss]) -> Iterator[float]:
             count = float(op.count)
         elif op is None and (divisor := divisor_of(node)) is not None:
             count = abs(divisor) * (1.0 if count is None else count)
-        operands = [edge for edge in node.next_functions if edge[0] is not None]
-        if op is None and all(gives_scalar(*edge) for edge in operands):
+        operands = [(operand, slot) for operand, slot in node.next_functions if operand is not None]
+        goes_on = count is not None and len(operands) == 1 and only_reduces(operands[0][0])  # as in x.mean(0).mean()
+        if op is None and (goes_on or all(gives_scalar(*edge) for edge in operands)):
             waiting += [(operand, count) for operand, _ in reversed(operands)]
         elif count is not None:
             yield count

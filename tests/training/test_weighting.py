@@ -1,0 +1,133 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import shardwise as sw
+from tests import models
+from tests.training import small
+
+CLASS_WEIGHTS = torch.linspace(0.1, 3, 11, dtype=torch.float64)
+
+
+def token_losses(output, batch):
+    return F.cross_entropy(output.transpose(1, 2), batch["labels"], reduction="none")
+
+
+def by_hand(output, batch):
+    counted = batch["labels"] >= 0
+    picked = output.log_softmax(-1).gather(-1, batch["labels"].clamp(min=0)[..., None])[..., 0]
+    return -(picked * counted).sum() / counted.sum().clamp(min=1)
+
+
+LOSSES = {
+    "plain": small.cross_entropy,
+    "shifted": lambda output, batch: F.cross_entropy(output[:, :-1].transpose(1, 2), batch["labels"][:, 1:]),
+    "class weights": lambda output, batch: F.cross_entropy(output.transpose(1, 2), batch["labels"], CLASS_WEIGHTS),
+    "another ignored label": lambda output, batch: F.cross_entropy(
+        output.transpose(1, 2), batch["labels"].clamp(min=0), ignore_index=0
+    ),
+    "scaled": lambda output, batch: small.cross_entropy(output, batch) / 4 + 1,
+    "masked sum": lambda output, batch: token_losses(output, batch).sum() / (batch["labels"] >= 0).sum(),
+    "mean with padding": lambda output, batch: token_losses(output, batch).mean() / 2,
+    "mean of a selection": lambda output, batch: token_losses(output, batch)[batch["labels"] >= 0].mean(),
+    "by hand": by_hand,
+    "without labels": lambda output, batch: output.square().mean(),
+    "rows first": lambda output, batch: output.square().mean(-3).sum(0).mean(),
+    "of gathered tensors": lambda output, batch: small.cross_entropy(
+        small.whole(output), {"labels": small.whole(batch["labels"])}
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mesh", ["dp=1", "dp=2,pp=2"])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_microbatches_are_weighted_by_what_the_loss_divides_by(loss, mesh):
+    batch = small.tagging()
+    batch["labels"][[0, 1, 4]] = -100  # the first microbatch has no targets, on either mesh
+    small.assert_step_matches(small.seeded(small.Tagger), batch, mesh, LOSSES[loss], microbatches=4)
+
+
+@pytest.mark.parametrize("mesh", ["dp=1", "pp=2"])
+def test_samples_of_11_and_101_tokens_give_the_gradient_of_110_targets(mesh):
+    batch = models.batch("llama", 2, 101)
+    batch["attention_mask"] = (torch.arange(101) < torch.tensor([[11], [101]])).long()
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    model = models.build("llama", layers=2)
+    results = sw.simulate(
+        models.train_on_mesh, (model, [batch], mesh, {"microbatches": 2}), ranks=models.ranks_of(mesh)
+    )
+    torch.testing.assert_close(results[0], models.train_plain(model, [batch]), **models.TOLERANCE)
+
+
+def test_a_count_given_to_the_model_is_not_divided_by_again():
+    batch = models.batch("llama") | {"num_items_in_batch": 17}
+    model = models.build("llama", layers=1)
+    results = sw.simulate(models.train_on_mesh, (model, [batch], "dp=2", {"microbatches": 2}), ranks=2)
+    torch.testing.assert_close(results[0], models.train_plain(model, [batch]), **models.TOLERANCE)
+
+
+def test_a_summed_loss_is_not_weighted():
+    def loss_fn(output, batch):
+        return F.cross_entropy(output.transpose(1, 2), batch["labels"], reduction="sum")
+
+    small.assert_step_matches(small.seeded(small.Tagger), small.tagging(), "dp=2", loss_fn, microbatches=3)
+
+
+def test_one_ranks_targets_are_all_ignored():
+    batch = small.tagging()
+    batch["labels"][4:] = -100
+    small.assert_step_matches(small.seeded(small.Tagger), batch, "dp=2", small.cross_entropy)
+
+
+def test_a_batch_without_targets_adds_nothing_and_has_the_one_device_loss():
+    batch = small.tagging()
+    batch["labels"][:] = -100
+    for loss, gradients in small.step_on_mesh(small.seeded(small.Tagger), batch, "pp=2", small.cross_entropy):
+        assert loss.isnan() and all(gradient is None for gradient in gradients.values())
+
+
+def hidden_mean(output, batch):
+    counted = batch["labels"] >= 0
+    return (token_losses(output, batch) * (counted / counted.sum().double())).sum()
+
+
+@pytest.mark.filterwarnings("error")
+def test_weight_fn_gives_the_count_and_a_weight_of_zero_adds_nothing():
+    def weight_fn(batch):
+        assert type(batch["labels"]) is torch.Tensor
+        return (batch["labels"] >= 0).sum()
+
+    batch = small.tagging()
+    batch["labels"][[0, 1, 4]] = -100
+    small.assert_step_matches(small.seeded(small.Tagger), batch, "dp=2,pp=2", hidden_mean, weight_fn, microbatches=4)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("loss_fn", "weight_fn", "message"),
+    [
+        (lambda output, batch: output.sum(), None, "does not end in a mean"),
+        (small.cross_entropy, lambda batch: len(batch["labels"]), "weight_fn weights the microbatches as 4, 3, but"),
+        (lambda output, batch: small.cross_entropy(output, batch) + output.square().mean(), None, "no weighting gives"),
+        (small.cross_entropy, lambda batch: -1, "weight_fn must give one number of at least 0"),
+    ],
+)
+def test_doubtful_weights_are_never_silent(loss_fn, weight_fn, message):
+    with pytest.raises(sw.RankError, match=message):
+        small.step_on_mesh(small.seeded(small.Tagger), small.tagging(), "dp=1", loss_fn, weight_fn, microbatches=2)
+
+
+@pytest.mark.parametrize(("mesh", "microbatches"), [("dp=2", 1), ("dp=2", 2), ("pp=2,dp=2", 2)])
+def test_two_calls_add_their_gradients(mesh, microbatches):
+    loss_fn = LOSSES["class weights"]  # its total is mispredicted, and the correction must spare the first call
+
+    def twice(rank, model):
+        model = sw.parallelize(model, sw.make_mesh(mesh), microbatches=microbatches)
+        return sum(model.forward_backward(batch, loss_fn=loss_fn) for batch in data), small.gradients(model)
+
+    model, data = small.seeded(small.Tagger), [small.tagging(7, 5, seed=1), small.tagging(4, 3, seed=2)]
+    results = sw.simulate(twice, (model,), ranks=models.ranks_of(mesh))
+    loss = sum(loss_fn(model(batch["tokens"]), batch) for batch in data)
+    loss.backward()
+    small.assert_same_step(results, (loss.detach(), small.gradients(model)))
