@@ -1,8 +1,10 @@
 import contextlib
+import importlib.util
 import os
 import signal
-import socket
+import sys
 import time
+import types
 import warnings
 from pathlib import Path
 
@@ -104,9 +106,15 @@ def test_a_timeout_names_the_late_rank():
         sw.launch(work, timeout=1)
 
 
-def test_a_result_that_cannot_come_back():
+def test_a_module_off_the_path_is_found_but_its_result_cannot_come_back(tmp_path, monkeypatch):
+    path = script(tmp_path, "import threading\ndef work(rank): return threading.Lock()")
+    spec = importlib.util.spec_from_file_location("not.on.the_path", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    monkeypatch.setitem(sys.modules, "not", types.ModuleType("not"))
+    monkeypatch.setitem(sys.modules, spec.name, module)
     with pytest.raises(sw.RankError, match="The result cannot be sent back"):
-        sw.launch(lambda rank: socket.socket(), ranks=1)
+        sw.launch(module.work, ranks=1)
 
 
 def test_a_script_with_or_without_a_guard(tmp_path):
@@ -179,7 +187,8 @@ def test_nothing_outlives_the_launcher(number, tmp_path):
         assert command.finish()[0] == -number
 
 
-def test_under_torchrun_the_function_runs_in_place(tmp_path):
+def test_under_torchrun_the_function_runs_in_place(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     text = """
         import os, torch, shardwise as sw
         results = sw.launch(lambda rank: (os.getpid(), sw.collectives.all_reduce(torch.tensor(rank + 1)).item()))

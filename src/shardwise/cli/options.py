@@ -13,7 +13,7 @@ AXES = ("dp", "fsdp", "tp", "sp", "pp")
 
 Model = Annotated[
     str | None,
-    typer.Argument(metavar="[MODEL]", help="A Hugging Face name or folder. By default a small built-in transformer."),
+    typer.Argument(metavar="MODEL", help="A Hugging Face name or folder. By default a small built-in transformer."),
 ]
 Data = Annotated[
     Path | None,

@@ -12,7 +12,7 @@ from shardwise.runtime import job, launching, world
 
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The Python file that every rank runs.")],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG ...]", help="Passed on to the script.")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="ARG", help="Passed on to the script.")] = None,
     ranks: Annotated[
         int | None, typer.Option("-n", "--ranks", min=1, help="How many ranks. By default one for each GPU, else 2.")
     ] = None,

@@ -241,6 +241,6 @@ def _deliver(result: Operand, output: Operand | None) -> Operand:
         return result
     for source, target in paired_outputs(result, output, "output"):
         if target.shape != source.shape:
-            target.set_(target.new_empty(source.shape))  # resize_ would write over the neighbours of a view
+            target.data = target.new_empty(source.shape)  # resize_ would grow a view over its neighbours
         target.copy_(source)
     return output

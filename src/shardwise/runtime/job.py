@@ -103,7 +103,7 @@ def run_job(
 
 
 class _Watch:
-    def __init__(self, files: list[IO[bytes]], saving_seconds: float) -> None:
+    def __init__(self, files: Sequence[IO[bytes]], saving_seconds: float) -> None:
         self.outcome = Outcome()
         self.started = False
         self._files = files
