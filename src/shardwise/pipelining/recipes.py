@@ -104,7 +104,8 @@ def _folded(recipe: Callable[[_Seat], Phases], seat: _Seat) -> list[Action]:
 
 
 def _play(phases: Phases, orders: dict[str, list[tuple[int, int]]]) -> list[Action]:
-    queues = {name: deque(order) for name, order in (orders | {"W": []}).items()}
+    queues = {name: deque(order) for name, order in orders.items()}
+    queues["W"] = deque()
     actions = []
     for repeats, pattern in phases:
         for word in pattern.split() * repeats:

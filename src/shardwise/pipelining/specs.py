@@ -73,8 +73,10 @@ def _dim(leaf: Any, spec: Any, name: str) -> int | None:
 
 def _plain(spec: Any) -> Any:
     """`spec` in plain dicts and lists, with None for Replicate(). A placement is a dataclass, but no nest."""
-    if spec is Replicate or isinstance(spec, Placement):
-        return None if spec is Replicate or spec.is_replicate() else repr(spec)
+    if spec is Replicate or isinstance(spec, Replicate):
+        return None
+    if isinstance(spec, Placement):
+        return repr(spec)
     inside = trees.children(spec)
     if inside is None:
         return spec
