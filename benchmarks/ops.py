@@ -1,6 +1,7 @@
 """The time that sharding adds to a small op, beside PyTorch's DTensor, on 2 ranks with one thread each."""
 
 import functools
+import itertools
 
 import torch
 from timing import alternating, parser, report
@@ -71,7 +72,7 @@ def measure(rank):
                 torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad.full_tensor())
 
         fresh = {who: [operands(make, 10 + 2 * step) for step in range(10 * 12)] for who, make in contenders.items()}
-        unseen = {who: lambda op=op, left=iter(each): op(*next(left)) for who, each in fresh.items()}
+        unseen = {who: itertools.starmap(op, each).__next__ for who, each in fresh.items()}
         rows.append(row(name, "forward, new shape", alternating(unseen, rounds=10, calls=10)))
 
     whole = torch.randn(8, 128, 3072)
