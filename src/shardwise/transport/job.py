@@ -79,13 +79,14 @@ class Job:
 
     def _share_memory(self, listener: socket.socket, greetings: list[_Greeting], ranks: list[int]) -> str | None:
         from shardwise.transport import segment
-        from shardwise.transport.shm import Endpoint
+        from shardwise.transport.shm import Endpoint, core_bytes
 
         try:
             first = self.rank == ranks[0]
             descriptor = segment.hand_out(listener, len(ranks) - 1) if first else segment.fetch(greetings[0].address)
             cores = len(frozenset().union(*(greeting.cores for greeting in greetings)))
-            self._endpoint = Endpoint(descriptor, ranks, self.rank, cores)
+            memory = segment.Segment(descriptor, ranks, self.rank, core_bytes(len(ranks)))
+            self._endpoint = Endpoint(memory, self.rank, cores)
         except OSError as error:
             return f"memory could not be shared ({error})"
         return None

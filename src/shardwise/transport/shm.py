@@ -4,7 +4,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from shardwise.errors import CollectiveError
 from shardwise.transport import _shm
@@ -20,22 +20,25 @@ _LINE = struct.Struct("i116s")
 _SPIN_SECONDS = 200e-6
 
 
-def pool_shape(ranks: int) -> tuple[int, int]:
-    """How many slots a rank has, and the payload of each. A call takes up to four slots for each peer."""
+def _shape(ranks: int) -> tuple[int, int, int]:
+    """The ranks, how many slots each has, and the payload of one. A call takes up to four slots for each peer."""
     slots = max(32, 1 << (8 * ranks - 1).bit_length())
-    return slots, max(16 << 10, (4 << 20) // slots)
+    return ranks, slots, max(16 << 10, (4 << 20) // slots)
+
+
+def core_bytes(ranks: int) -> int:
+    return _shm.size(*_shape(ranks))
 
 
 class Endpoint(Link):
     """This rank's end of its host's segment, which all its groups share."""
 
-    def __init__(self, descriptor: int, ranks: Sequence[int], rank: int, cores: int) -> None:
-        shape = (len(ranks), *pool_shape(len(ranks)))
-        self.ranks = ranks
-        self.segment = Segment(descriptor, ranks, rank, _shm.size(*shape))
+    def __init__(self, segment: Segment, rank: int, cores: int) -> None:
+        self.segment = segment
+        self.ranks = ranks = list(segment.places)
         spin = _SPIN_SECONDS if len(ranks) <= cores else 0.0
         paths = tuple(map(os.fsencode, LIBRARY_PATHS))
-        self.core = _shm.attach(self.segment.memory, ranks.index(rank), *shape, spin, paths)
+        self.core = _shm.attach(self.segment.memory, ranks.index(rank), *_shape(len(ranks)), spin, paths)
         super().__init__(Watch(rank, self.segment))
         self._closed = False
         self._courier = threading.Thread(target=self._serve, name=f"{THREAD_PREFIX}-courier", daemon=True)
