@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from shardwise import sequence as sequence  # teaches attention to cross a cut length
 from shardwise.transport import backend as _backend
 
 _backend.register()

@@ -31,6 +31,11 @@ def chunk_sizes(length: int, pieces: int) -> tuple[int, ...]:
     return tuple(max(0, min(step, length - step * index)) for index in range(pieces))
 
 
+def even_sizes(length: int, pieces: int) -> tuple[int, ...]:
+    """Lengths that differ by at most one, the longer ones first."""
+    return tuple(length // pieces + (index < length % pieces) for index in range(pieces))
+
+
 def axes_of(cut: Cut) -> tuple[int, ...]:
     return tuple(axis for factor in cut for axis in factor.axes)
 

@@ -134,6 +134,15 @@ def _exchange(op: str, source: Layout, target: Layout, axes: tuple[int, ...]) ->
     return Exchange(op, group, *sides, f"{source} -> {target}")
 
 
+def plan_regrouping(group: Group, held: Sequence[Region], wanted: Sequence[Region], note: str) -> Exchange:
+    """The all-to-all between shares that no layout need describe. Each element is held once, and wanted at least once."""
+
+    def side(own: Region, others: Sequence[Region]) -> Side:
+        return _side(tuple(sum(stop - start for start, stop in spans) for spans in own), own, others)
+
+    return Exchange("all_to_all", group, side(held[group.index], wanted), side(wanted[group.index], held), note)
+
+
 def _between_meshes(source: Layout, target: Layout) -> tuple[Step, ...]:
     if source.mesh.shape == target.mesh.shape and source.mesh._ranks == target.mesh._ranks:
         return plan_move(Layout(target.mesh, source.shape, source.cuts, source.partial), target)

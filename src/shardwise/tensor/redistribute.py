@@ -23,11 +23,16 @@ def move(piece: Tensor, source: Layout, target: Layout) -> Tensor:
             piece = combine(piece, source.mesh, step.axes)
         elif isinstance(step, Once):
             piece = keep_if(piece, step.keep)
-        elif piece.requires_grad and torch.is_grad_enabled():
-            piece = _Exchanging.apply(piece, step, _device(piece, source, target))
         else:
-            piece = _exchange(piece, step, _device(piece, source, target))
+            piece = exchanged(piece, step, _device(piece, source, target))
     return piece
+
+
+def exchanged(piece: Tensor, step: Exchange, device: torch.device) -> Tensor:
+    """The piece that `step` leaves on this rank, on `device`. It is differentiable."""
+    if piece.requires_grad and torch.is_grad_enabled():
+        return _Exchanging.apply(piece, step, device)
+    return _exchange(piece, step, device)
 
 
 def combine(piece: Tensor, mesh: DeviceMesh, axes: tuple[int, ...], op: str = "sum") -> Tensor:

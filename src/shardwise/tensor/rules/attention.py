@@ -1,21 +1,46 @@
-"""Attention cut on batch or heads."""
+"""Attention. Rows and heads are independent, so their cuts need no traffic. A cut length goes to the sequence layer."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from shardwise.mesh import DeviceMesh
+from shardwise.tensor.attending import Dropout, Pieces, attend
+from shardwise.tensor.cuts import Cut, Factor, axes_of, scaled, with_axis, without_axes
 from shardwise.tensor.dispatch import Op, rule
-from shardwise.tensor.solver import equation, run
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.keys import next_key
+from shardwise.tensor.layout import CACHE_SIZE, Layout
+from shardwise.tensor.noise import batch_positions
+from shardwise.tensor.operands import mesh_of, piece_of
+from shardwise.tensor.redistribute import move
 
-_ATTENTION = equation("... _ _, ... _ _, ... _ _, ... _ _ -> ... _ _")
+HEADS, TOKENS = -3, -2
 
 
-@rule("F.scaled_dot_product_attention")
-def attention(
-    func: Op,
+class Arrangement(NamedTuple):
+    """Where the operands must be."""
+
+    query: Layout
+    key: Layout
+    value: Layout
+    mask: Layout | None
+    computed: Layout  # of the output, cut as `query` is
+    result: Layout  # of the output, cut as the caller's query was
+    key_heads: tuple[int, ...] | None  # that of each local query head, unless the piece holds just its own groups
+    crossing: tuple[int, ...]  # the axes along which queries need other ranks' keys
+
+
+Across = Callable[[Pieces, Arrangement], Tensor]
+"""Gives this rank's piece of the output where `crossing` is not empty."""
+
+
+def attend_sharded(
+    across: Across | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -26,33 +51,200 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if enable_gqa and key.shape[-3] != query.shape[-3]:
-        key, value = (_repeated(each, query.shape[-3]) for each in (key, value))
+    """Attention where some operand is a DTensor. Without `across`, a cut length is gathered."""
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is a probability from 0 to 1, not {dropout_p}.")
+    mesh = mesh_of((query, key, value, attn_mask))
+    ndim = max(query.ndim, key.ndim, value.ndim)
+    operands = _alike(query, key, value, attn_mask, enable_gqa)
+    layouts = [_layout_of(each, mesh) for each in operands]
+    where = _arrange(*layouts, is_causal, across is not None)
+    local = _in_one_dtype([piece_of(each, layout) for each, layout in zip(operands, where, strict=False)])
+    mask = local[3] if len(local) > 3 else None
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    dropout = None
     if dropout_p:
-        return _spelled_out(query, key, value, attn_mask, dropout_p, is_causal, scale)
+        scores = where.query.with_cut(-1, (), key.shape[TOKENS])
+        dropout = Dropout(dropout_p, next_key(mesh), *batch_positions(scores))
+    pieces = Pieces(local[0], local[1], local[2], mask, is_causal, scale, dropout)
+    if where.key_heads is not None:
+        pieces = pieces.serving(where.key_heads)
+    output = across(pieces, where) if across and where.crossing and not where.query.outside else attend(pieces)
+    output = move(output, where.computed, where.result)
 
-    def on_pieces(*pieces: Tensor) -> Tensor:
-        if not pieces[0].numel():
-            return pieces[0].new_empty((*pieces[0].shape[:-1], value.shape[-1]))
-        return func(*pieces, is_causal=is_causal, scale=scale)
-
-    return run(_ATTENTION, on_pieces, (query, key, value, attn_mask))
-
-
-def _repeated(heads: Tensor, count: int) -> Tensor:
-    *batch, groups, length, width = heads.shape
-    return heads.unsqueeze(-3).expand(*batch, groups, count // groups, length, width).flatten(-4, -3)
+    # One device's fused kernel keeps the order of the query's strides, and models count on that when they view it.
+    fused = ndim == 4 and not dropout_p and not (mask is not None and mask.requires_grad)
+    if fused and _is_token_major(layouts[0]) and query.shape[-1] == value.shape[-1]:
+        return wrap(output.transpose(1, 2).contiguous().transpose(1, 2), _token_major(where.result))
+    result = wrap(output.contiguous(), where.result)
+    return result if ndim > 2 else result.squeeze(0)
 
 
-def _spelled_out(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, scale: float | None
-) -> Tensor:
-    """Dropout's mask must not depend on the cut, which rules out the fused kernel."""
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-    if causal:
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    blind = scores.isneginf().all(-1, True)  # a row that may see nothing gives zeros
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    return functional.dropout(weights, dropout_p) @ value
+def register_attention(across: Across | None) -> None:
+    """Makes `across` the way in which F.scaled_dot_product_attention treats a cut length."""
+
+    @rule("F.scaled_dot_product_attention")
+    def attention(func: Op, /, *args: Any, **kwargs: Any) -> Any:
+        return attend_sharded(across, *args, **kwargs)
+
+
+register_attention(None)
+
+
+def _alike(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> list[Tensor]:
+    """The operands with the same number of dims and the same rows, and with as many key heads as value heads."""
+    operands = [query, key, value] if mask is None else [query, key, value, mask]
+    shape = _scores_shape(query.shape, key.shape, value.shape, None if mask is None else mask.shape, grouped)
+    if query.ndim < len(shape) or any(each.ndim < len(shape) for each in operands[1:]):
+        operands = [each[(None,) * (len(shape) - each.ndim)] if each.ndim < len(shape) else each for each in operands]
+    groups = math.lcm(operands[1].shape[HEADS], operands[2].shape[HEADS])
+    for index, heads in enumerate((shape[HEADS], groups, groups)):
+        each = operands[index]
+        if each.shape[:TOKENS] != (*shape[:HEADS], heads):
+            copies = each.unsqueeze(HEADS).expand(*shape[:HEADS], -1, heads // each.shape[HEADS], -1, -1)
+            operands[index] = copies.flatten(HEADS - 1, HEADS)
+    return operands
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _scores_shape(
+    query: torch.Size, key: torch.Size, value: torch.Size, mask: torch.Size | None, grouped: bool
+) -> tuple[int, ...]:
+    if min(len(query), len(key), len(value)) < 2 + grouped:
+        raise RuntimeError(f"Queries, keys and values need at least {2 + grouped} dims.")
+    if query[-1] != key[-1] or key[TOKENS] != value[TOKENS]:
+        raise RuntimeError("Keys need the width of the queries and the length of the values.")
+    leading = [(1, *each[:TOKENS])[len(each) > 2 :] for each in (query, key, value)]
+    if grouped:
+        if any(not each[HEADS] or query[HEADS] % each[HEADS] for each in (key, value)):
+            raise RuntimeError("The number of key and value heads must divide the number of query heads.")
+        leading = [(*each[:-1], query[HEADS]) for each in leading]
+    elif len({each[-1] for each in leading} - {1}) > 1:
+        raise RuntimeError("The operands differ in their number of heads. For grouped key heads, pass enable_gqa=True.")
+    shape = (*_broadcast(*leading), query[TOKENS], key[TOKENS])
+    if mask is not None and _broadcast(mask, shape) != shape:
+        raise RuntimeError(f"A mask of shape {list(mask)} does not broadcast to the scores' {list(shape)}.")
+    return shape
+
+
+def _broadcast(*shapes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(torch.broadcast_tensors(*(torch.empty(shape, device="meta") for shape in shapes))[0].shape)
+
+
+def _layout_of(operand: Tensor, mesh: DeviceMesh) -> Layout:
+    return operand._layout if isinstance(operand, DTensor) else Layout(mesh, operand.shape).like(operand)
+
+
+def _in_one_dtype(pieces: list[Tensor]) -> list[Tensor]:
+    """Casts as autocast would, but before anything is sent. A rank with an empty piece refuses what the others do."""
+    device = pieces[0].device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        pieces = [each.to(dtype) if each.is_floating_point() and each.itemsize < 8 else each for each in pieces]
+    dtype = pieces[0].dtype
+    if not dtype.is_floating_point or pieces[1].dtype != dtype or pieces[2].dtype != dtype:
+        raise RuntimeError("Queries, keys and values need one floating-point dtype.")
+    if len(pieces) > 3 and pieces[3].dtype not in (torch.bool, torch.float32, dtype):
+        raise RuntimeError("The mask needs to be bool, float32 or of the queries' dtype.")
+    return pieces
+
+
+def _is_token_major(layout: Layout) -> bool:
+    strides = layout.dense.strides
+    return strides is not None and strides[-1] == 1 and strides[HEADS] < strides[TOKENS]
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _token_major(layout: Layout) -> Layout:
+    rows, heads, tokens, width = layout.shape
+    return layout.like(torch.empty(rows, tokens, heads, width, device="meta").transpose(1, 2))
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _arrange(query: Layout, key: Layout, value: Layout, *rest: Any) -> Arrangement:
+    """`rest` is the mask's layout if there is a mask, whether attention is causal, and whether keys may stay cut."""
+    *masks, causal, may_cross = rest
+    mesh, group = query.mesh, query.shape[HEADS] // max(key.shape[HEADS], 1)
+    wanted = _query_cuts(query, key, value, masks, group)
+    if not may_cross:
+        wanted[TOKENS] = ()
+    result = Layout(mesh, (*query.shape[:-1], value.shape[-1]), wanted)
+
+    cuts = list(wanted)
+    key_heads = _in_groups(cuts[HEADS], group)
+    own = key.cuts[HEADS]
+    if key_heads is None and set(axes_of(own)) == set(axes_of(cuts[HEADS])) and all(min(each.sizes) for each in own):
+        cuts[HEADS], key_heads = _times(own, group), own  # the queries go to their keys, which stay where they are
+    target = Layout(mesh, query.shape, cuts)
+    served = None if key_heads is not None else tuple((target.positions(HEADS) // group).tolist())
+
+    # Keys that every rank holds already, as in cross-attention to a text, can stay so.
+    crossing = target.axes(TOKENS) if causal or key.axes(TOKENS) or value.axes(TOKENS) else ()
+    crossing = crossing if key.shape[TOKENS] else ()
+    key_tokens = _cut_by(crossing, key.shape[TOKENS], [key.cuts[TOKENS], value.cuts[TOKENS]], mesh)
+    key_cuts = [*cuts[:HEADS], key_heads or (), key_tokens, ()]
+    return Arrangement(
+        target,
+        Layout(mesh, key.shape, key_cuts),
+        Layout(mesh, value.shape, key_cuts),
+        _mask_layout(masks[0], target, crossing) if masks else None,
+        Layout(mesh, result.shape, cuts),
+        result,
+        served,
+        crossing,
+    )
+
+
+def _query_cuts(query: Layout, key: Layout, value: Layout, masks: Sequence[Layout], group: int) -> list[Cut]:
+    """Each axis cuts what it cuts in the first operand that has a use for it."""
+    ndim = len(query.shape)
+    homes = {axis: dim for axis, dim in query.homes.items() if dim < ndim - 1}
+    options = [[cut] for cut in query.cuts]
+    for other, reach in ((key, ndim - 1), (value, ndim - 1), *((mask, ndim - 2) for mask in masks)):
+        for axis, dim in other.homes.items():
+            if dim < reach and other.shape[dim] > 1:
+                homes.setdefault(axis, dim)
+                if other.shape[dim] == query.shape[dim]:
+                    options[dim].append(other.cuts[dim])
+                elif dim == ndim + HEADS:
+                    options[dim].append(_times(other.cuts[dim], group))
+    return [
+        _cut_by([axis for axis in sorted(homes) if homes[axis] == dim], length, options[dim], query.mesh)
+        for dim, length in enumerate(query.shape)
+    ]
+
+
+def _cut_by(axes: Sequence[int], length: int, options: Sequence[Cut], mesh: DeviceMesh) -> Cut:
+    """A cut by just `axes`, as near as can be to one of `options`."""
+    usable = [without_axes(cut, set(axes_of(cut)) - set(axes), mesh.shape) for cut in options]
+    best = max(usable, key=lambda cut: len(axes_of(cut)))
+    for axis in axes:
+        if axis not in axes_of(best):
+            best = with_axis(length, best, axis, mesh.shape)
+    return best
+
+
+def _mask_layout(mask: Layout, query: Layout, crossing: tuple[int, ...]) -> Layout:
+    cuts = [
+        cut if mine == theirs else () for mine, theirs, cut in zip(mask.shape, query.shape, query.cuts, strict=True)
+    ]
+    if crossing:  # the sequence layer sends each rank its part, from wherever that is
+        stays = mask.axes(TOKENS, -1) == crossing
+        marks = [axis for axis, size in enumerate(mask.mesh.shape) if size == 1]
+        cuts[TOKENS:] = mask.without_cuts(marks).cuts[TOKENS:] if stays else [(), ()]
+    return Layout(query.mesh, mask.shape, cuts)
+
+
+def _times(cut: Cut, group: int) -> Cut:
+    """The cut of the query heads that goes with a cut of the key heads."""
+    return (*cut[:-1], scaled(cut[-1], group)) if cut else ()
+
+
+def _in_groups(cut: Cut, group: int) -> Cut | None:
+    """The cut of the key heads that goes with a cut of the query heads, if that parts no group."""
+    if not cut or group <= 1:
+        return cut
+    last = cut[-1]
+    if any(size % group for size in last.sizes):
+        return None
+    return (*cut[:-1], Factor(last.length // group, last.axes, tuple(size // group for size in last.sizes)))

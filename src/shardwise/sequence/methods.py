@@ -1,0 +1,116 @@
+"""Attention over a cut length: the choice of a method, and the way there and back."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardwise._torch.tensors import current_backward
+from shardwise.mesh import DeviceMesh
+from shardwise.runtime.world import current
+from shardwise.sequence.ring import attend_round
+from shardwise.sequence.shares import Shares, plan_shares
+from shardwise.tensor.attending import Pieces, attend
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.moves import Exchange
+from shardwise.tensor.redistribute import exchanged
+from shardwise.tensor.rules.attention import HEADS, TOKENS, Arrangement, attend_sharded, register_attention
+
+METHODS = ("auto", "ulysses", "ring")
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    method: str = "auto",
+) -> Tensor:
+    """F.scaled_dot_product_attention for DTensors of (batch, heads, length, width) that are cut on length.
+
+    The result is cut as `q` is. The mask is that of the whole sequence, plain or a DTensor.
+
+    Args:
+        method: "ulysses" exchanges tokens for heads and back. "ring" passes keys and values from rank to rank, so that
+            none holds them all. "auto" exchanges heads as far as they go round, and uses a ring for the rest.
+    """
+    _check_method(method)
+    function = functools.partial(attend_sharded, functools.partial(_across, method=method))
+    if DTensor not in map(type, (q, k, v, attn_mask)):
+        function = functional.scaled_dot_product_attention  # type: ignore[assignment]
+    return function(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+
+@contextlib.contextmanager
+def attention_method(name: str) -> Iterator[None]:
+    """Meanwhile, this rank's F.scaled_dot_product_attention uses this method for a cut length."""
+    _check_method(name)
+    state = current().state
+    outer, state[attention_method] = state.get(attention_method), name
+    try:
+        yield
+    finally:
+        state[attention_method] = outer
+
+
+def _check_method(name: str) -> None:
+    if name not in METHODS:
+        raise ValueError(f"Unknown attention method {name!r}. Use one of {', '.join(METHODS)}.")
+
+
+def _method_in_force(mesh: DeviceMesh) -> str:
+    """A backward that the user starts may recompute a block, which must then go the way it went in forward."""
+    state = mesh._world.state
+    name = state.get(attention_method)
+    if name is None and current_backward() >= 0:
+        return state.get((attention_method, mesh), "auto")
+    name = state[attention_method, mesh] = name or "auto"
+    return name
+
+
+def _across(pieces: Pieces, where: Arrangement, method: str | None = None) -> Tensor:
+    if 0 in pieces.query.shape[:TOKENS]:  # no rows or heads, and then none on the other ranks along the length either
+        return pieces.zeros()
+    shares = plan_shares(where, method or _method_in_force(where.query.mesh), pieces.key.shape[HEADS], pieces.causal)
+    share = Pieces(
+        _regrouped(pieces.query, shares.query),
+        _regrouped(pieces.key, shares.key),
+        _regrouped(pieces.value, shares.value),
+        None if pieces.mask is None else _mask_share(pieces.mask, where, shares),
+        pieces.causal,
+        pieces.scale,
+        pieces.dropout and pieces.dropout.of_heads(shares.heads),
+    ).serving(shares.key_heads)
+    output = attend(share) if shares.ring.group.size == 1 else attend_round(share, shares.ring)
+    return _regrouped(output, shares.output)
+
+
+def _regrouped(piece: Tensor, step: Exchange | None) -> Tensor:
+    """Models keep tokens before heads in memory, so exchanging in that order spares them a copy."""
+    if step is None:
+        return piece
+    return exchanged(piece.transpose(HEADS, TOKENS), step, piece.device).transpose(HEADS, TOKENS)
+
+
+def _mask_share(mask: Tensor, where: Arrangement, shares: Shares) -> Tensor:
+    """The mask for this rank's heads and queries, and all keys."""
+    assert where.mask is not None
+    if where.mask.axes(TOKENS, -1):
+        return mask if shares.mask is None else exchanged(mask, shares.mask, mask.device)
+    if mask.shape[HEADS] > 1:
+        mask = mask[..., shares.heads, :, :]
+    if mask.shape[TOKENS] > 1:
+        runs = [mask[..., start:stop, :] for start, stop in shares.ring.queries or ((0, 0),)]
+        mask = runs[0] if len(runs) == 1 else torch.cat(runs, TOKENS)
+    return mask
+
+
+register_attention(_across)

@@ -1,0 +1,132 @@
+"""Ring attention: keys and values go from rank to rank, and each rank keeps a running softmax for its queries.
+
+Backward sends them round again, with their gradients in tow, and works the scores out anew.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shardwise.sequence import blocks
+from shardwise.sequence.blocks import Softmax
+from shardwise.sequence.shares import Ring
+from shardwise.tensor.attending import Pieces, with_causality
+from shardwise.tensor.cuts import Spans
+
+# The most tokens along each side of a block. The fused kernel stores no scores, only a block of the mask.
+_TILE = 512
+_FUSED_TILE = 2048
+
+
+class _Run(NamedTuple):
+    """Some consecutive tokens."""
+
+    local: slice  # in the piece
+    whole: slice  # in the sequence
+
+
+def attend_round(share: Pieces, ring: Ring) -> Tensor:
+    """This rank's output. The share's mask has the columns of all keys."""
+    if not share.query.shape[-3]:  # the ring's members have the same heads
+        return share.zeros()
+    return _RingAttention.apply(*share[:4], share[4:], ring)
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: tuple, ring: Ring
+    ) -> Tensor:
+        share = Pieces(query, key, value, mask, *options)
+        softmax = Softmax.empty(query, value.shape[-1])
+        with torch.autocast(query.device.type, enabled=False):
+            for owner, visitor in _visits(share, ring):
+                for rows, _, block in _blocks(visitor, ring, owner):
+                    softmax.rows(rows.local).absorb(blocks.forward(block))
+        output, peak, total = softmax.finished()
+        output = output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, mask, output, peak, total)
+        ctx.options, ctx.ring = options, ring
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, mask, *result = ctx.saved_tensors
+        share, softmax, ring = Pieces(query, key, value, mask, *ctx.options), Softmax(*result), ctx.ring
+        wide, width = softmax.peak.dtype, key.shape[-1]
+        query_grad = torch.zeros_like(query, dtype=wide)
+        mask_grad = mask.new_zeros(mask.shape, dtype=wide) if ctx.needs_input_grad[3] else None
+        towed = key.new_zeros((*key.shape[:-1], width + value.shape[-1]), dtype=wide)
+        with torch.autocast(query.device.type, enabled=False):
+            for owner, visitor in _visits(share, ring):
+                for rows, columns, block in _blocks(visitor, ring, owner):
+                    grads = blocks.backward(block, softmax.rows(rows.local), grad[..., rows.local, :])
+                    query_grad[..., rows.local, :].add_(grads[0])
+                    towed[..., columns.local, :width].add_(grads[1])
+                    towed[..., columns.local, width:].add_(grads[2])
+                    if mask_grad is not None:
+                        part = _mask_block(mask_grad, rows, columns)
+                        part.add_(grads[3].sum_to_size(part.shape))
+                towed = _passed_on(towed, ring, owner, "gradients")  # the last pass brings them home
+        return query_grad, towed[..., :width], towed[..., width:], mask_grad, None, None
+
+
+def _visits(share: Pieces, ring: Ring) -> Iterator[tuple[int, Pieces]]:
+    """Gives the share with each member's keys and values in turn, its own first."""
+    size, width = ring.group.size, share.key.shape[-1]
+    both = torch.cat([share.key, share.value], -1).contiguous()
+    for step in range(size):
+        owner = (ring.group.index - step) % size
+        yield owner, share._replace(key=both[..., :width], value=both[..., width:])
+        if step + 1 < size:
+            both = _passed_on(both, ring, owner, f"keys and values, causal={share.causal}")
+
+
+def _passed_on(held: Tensor, ring: Ring, owner: int, name: str) -> Tensor:
+    """Sends the next member what is `owner`'s, and gives what the member before held."""
+    group = ring.group
+    length = sum(stop - start for start, stop in ring.keys[owner - 1])
+    arrived = held.new_empty((*held.shape[:-2], length, held.shape[-1]))
+    sends, receives = [0] * group.size, [0] * group.size
+    sends[(group.index + 1) % group.size], receives[group.index - 1] = held.numel(), arrived.numel()
+    group.all_to_all(held.view(-1), arrived.view(-1), sends, receives, f"ring attention: {name}")
+    return arrived
+
+
+def _blocks(share: Pieces, ring: Ring, owner: int) -> Iterator[tuple[_Run, _Run, Pieces]]:
+    """The blocks of scores between this rank's queries and `owner`'s keys, but for those that are wholly hidden."""
+    tile = _FUSED_TILE if blocks.is_fused(share) else _TILE
+    for rows in _tiles(ring.queries, tile):
+        for columns in _tiles(ring.keys[owner], tile):
+            if share.causal and columns.whole.start >= rows.whole.stop:
+                continue
+            query = share.query[..., rows.local, :]
+            key, value = share.key[..., columns.local, :], share.value[..., columns.local, :]
+            mask = None if share.mask is None else _mask_block(share.mask, rows, columns)
+            lead = rows.whole.start - columns.whole.start
+            causal = share.causal and columns.whole.stop - 1 > rows.whole.start
+            if causal and (lead or mask is not None or not blocks.is_fused(share)):
+                mask, causal = with_causality(mask, query.shape[-2], key.shape[-2], lead, query.device), False
+            if mask is None or mask.dtype != torch.bool or mask.any():
+                dropout = share.dropout and share.dropout.of_tokens(rows.whole, columns.whole)
+                yield rows, columns, Pieces(query, key, value, mask, causal, share.scale, dropout)
+
+
+def _tiles(spans: Spans, most: int) -> Iterator[_Run]:
+    offset = 0
+    for start, stop in spans:
+        step = math.ceil((stop - start) / math.ceil((stop - start) / most))
+        for first in range(start, stop, step):
+            length = min(step, stop - first)
+            yield _Run(slice(offset, offset + length), slice(first, first + length))
+            offset += length
+
+
+def _mask_block(mask: Tensor, rows: _Run, columns: _Run) -> Tensor:
+    every = slice(None)
+    return mask[..., rows.local if mask.shape[-2] > 1 else every, columns.whole if mask.shape[-1] > 1 else every]
