@@ -1,5 +1,7 @@
 """Private names behind `torch.ops.aten`: schemas, and the Python bindings that are generated from them."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +39,16 @@ def bindings(name: str) -> list[Callable[..., Any]]:
     return [getattr(place, name) for place in _PLACES if callable(getattr(place, name, None))]
 
 
-def argument_names(name: str) -> list[str]:
-    """Those of the op's default overload."""
-    return [argument.name for argument in getattr(torch.ops.aten, name).default._schema.arguments]
+@functools.cache
+def parameters(name: str) -> dict[str, bool]:
+    """The binding's names for the arguments of the op's default overload, and whether each is a tensor."""
+    arguments = getattr(torch.ops.aten, name).default._schema.arguments
+    return {"input" if each.name == "self" else each.name: "Tensor" in str(each.type) for each in arguments}
+
+
+def dropped_argument(func: Any, name: str) -> Any:
+    """An argument of the running call of `func` that it does not hand on to `__torch_function__`."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not func.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals[name]

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise._torch.aten import argument_names, aten_name, bindings
+from shardwise._torch.aten import aten_name, bindings
 from shardwise._torch.tensors import OpOverload, OpOverloadPacket
 from shardwise.tensor.dispatch import RULES, Op, rule
 from shardwise.tensor.fallback import fallback
+from shardwise.tensor.rules.loss import REDUCTIONS
 from shardwise.tensor.rules.pointwise import in_place, pointwise
 
 _ACTIVATIONS = ["elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "mish", "relu6", "silu"]
@@ -63,26 +64,25 @@ def _promoting(func: Op) -> Op:
     return lambda input, dim, half_to_float: func(input, dim, torch.float32 if half_to_float else None)
 
 
-def _loss(name: str, func: Op) -> Op:
-    """An aten loss takes its reduction as a number, and has its arguments in another order than `func`."""
-
-    def call(input: Tensor, *args: Any, **named: Any) -> Tensor:
-        named.update(zip(argument_names(name)[1:], args, strict=False))
-        return func(input, reduction=("none", "mean", "sum")[named.pop("reduction", 1)], **named)
+def _class_loss(func: Op) -> Op:
+    def call(
+        input: Tensor,
+        target: Tensor,
+        weight: Any = None,
+        reduction: int = 1,
+        ignore_index: int = -100,
+        *rest: Any,
+        **named: Any,
+    ) -> Tensor:
+        return func(input, target, weight, None, ignore_index, None, REDUCTIONS[reduction], *rest, **named)
 
     return call
 
 
-_LOSSES = """
-mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits
-hinge_embedding_loss margin_ranking_loss cosine_embedding_loss triplet_margin_loss poisson_nll_loss multi_margin_loss
-multilabel_margin_loss nll_loss
-"""
-
 _SPELLED_OUT: dict[str, Op] = {
-    **{name: _loss(name, getattr(functional, name)) for name in _LOSSES.split()},
-    "cross_entropy_loss": _loss("cross_entropy_loss", functional.cross_entropy),
-    "nll_loss_nd": _loss("nll_loss_nd", functional.nll_loss),
+    "cross_entropy_loss": _class_loss(functional.cross_entropy),
+    "nll_loss": _class_loss(functional.nll_loss),
+    "nll_loss_nd": _class_loss(functional.nll_loss),
     "slice": _slice,
     "index": _index,
     "index_put_": _index_put_,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.fallback import fallback
+from shardwise.tensor.rules.labelled import run_filled, through_copy
 from shardwise.tensor.solver import Dims, Labels, Shapes, equation, run
 
 _LINEAR = equation("... i, o i, o -> ... o", added=(2,))
@@ -15,11 +16,10 @@ _OUTER = equation("m, n -> m n")
 
 
 def _matmul(shapes: Shapes) -> Labels:
-    left, right = (len(shape or ()) for shape in shapes)
-    if not left or not right or shapes[0][-1] != shapes[1][max(right - 2, 0)]:  # type: ignore[index]
-        raise RuntimeError(
-            f"Matrices of shapes {list(shapes[0] or ())} and {list(shapes[1] or ())} cannot be multiplied."
-        )
+    first, second = (list(shape or ()) for shape in shapes)
+    left, right = len(first), len(second)
+    if not left or not right or first[-1] != second[max(right - 2, 0)]:
+        raise RuntimeError(f"Matrices of shapes {first} and {second} cannot be multiplied.")
     rows, columns = ("m",) * (left > 1), ("n",) * (right > 1)
     batch = tuple(range(2 - max(left, right), 0))
     inputs = [(*range(2 - left, 0), *rows, "k"), (*range(2 - right, 0), "k", *columns)]
@@ -74,9 +74,7 @@ def add_product(func: Op, input: Tensor, left: Tensor, right: Tensor, /, **scale
     return run(_added_to, lambda *pieces: func(*pieces, **scales), (input, left, right), _ADDING[func.__name__])
 
 
-@rule(" ".join(f"T.{name}_" for name in _ADDING))
-def add_product_(func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    return input.copy_(getattr(input.clone(), func.__name__[:-1])(*args, **kwargs))
+rule(" ".join(f"T.{name}_" for name in _ADDING))(through_copy)
 
 
 def _einsum(shapes: Shapes, text: str) -> Labels:
@@ -122,3 +120,13 @@ def tensordot(func: Op, a: Tensor, b: Tensor, dims: Any = 2) -> Any:
 @rule("inner")
 def inner(func: Op, input: Tensor, other: Tensor) -> Any:
     return run(_tensordot, func, (input, other), (-1,), (-1,)) if input.ndim and other.ndim else input * other
+
+
+@rule("linalg.vecdot")
+def vecdot(func: Op, x: Tensor, y: Tensor, *, dim: int = -1) -> Any:
+    return (x.conj() * y).sum(dim)
+
+
+@rule("torch.bilinear")
+def bilinear(func: Op, input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return run_filled(equation("... i, ... j, o i j, o -> ... o", added=(3,)), func, (input1, input2, weight, bias))

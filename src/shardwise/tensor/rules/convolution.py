@@ -1,4 +1,4 @@
-"""Convolutions, on batch or channels. Cutting the input channels leaves a pending sum, unless it cuts between groups."""
+"""Convolutions, on batch or channels. Cut input channels leave a pending sum, unless the cut is between groups."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from shardwise.tensor.dispatch import Op, rule
-from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.rules.labelled import run_filled
+from shardwise.tensor.rules.labelled import is_cut, run_filled
 from shardwise.tensor.solver import Labels, Shapes
 
 
@@ -25,10 +24,6 @@ def _convolving_groups(shapes: Shapes) -> Labels:
     return Labels([images, ("group", None, *rest), ("group", None)], [images])
 
 
-def _is_cut(tensor: Tensor, dim: int) -> bool:
-    return isinstance(tensor, DTensor) and bool(tensor._layout.axes(dim))
-
-
 def _convolved(kernel: Op, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool) -> Any:
     """`kernel(input, weight, bias, groups)` is the op, with its other arguments bound."""
     if input.ndim == weight.ndim - 1:
@@ -41,7 +36,7 @@ def _convolved(kernel: Op, input: Tensor, weight: Tensor, bias: Tensor | None, g
     taken, given = (across, within) if transposed else (within, across)
     if input.shape[1] != taken or (bias is not None and bias.shape != (given,)):
         raise RuntimeError(f"The weight expects an input of {taken} channels, and a bias, if any, of {given}.")
-    if groups == 1 or not (_is_cut(input, 1) or _is_cut(weight, 0)):
+    if groups == 1 or not (is_cut(input, 1) or is_cut(weight, 0)):
         operands = (input, weight, bias)
         return run_filled(_convolving, lambda *pieces: kernel(*pieces, groups), operands, transposed, groups > 1)
 

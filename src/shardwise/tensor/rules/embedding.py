@@ -1,4 +1,4 @@
-"""Embedding lookups. With the table cut by rows each rank looks up the ids that it holds, which leaves a pending sum."""
+"""Embedding lookups. With the table cut by rows, each rank looks up the ids that it holds: a pending sum."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Ops that join tensors or add to their edges: cat, stack and pad."""
+"""Ops that join tensors or add to their edges: cat, stack, pad and their kin."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,23 +12,30 @@ from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.operands import mesh_of, piece_of
+from shardwise.tensor.rules.labelled import is_cut, run_filled
 from shardwise.tensor.rules.slicing import wrapped_dim
 from shardwise.tensor.solver import Labels, Shapes, run
 
 
-def _joining(shapes: Shapes, dim: int, stacks: bool) -> Labels:
+def _joining(shapes: Shapes, dim: int) -> Labels:
     # cat passes over an empty 1-D tensor whatever the others' dims, which is how key-value caches begin.
-    real = [tuple(shape or ()) for shape in shapes if stacks or shape != (0,)] or [(0,)]
-    if len({shape if stacks else (len(shape), *shape[:dim], *shape[dim + 1 :]) for shape in real}) > 1:
+    real = [tuple(shape or ()) for shape in shapes if shape != (0,)] or [(0,)]
+    if len({(len(shape), *shape[:dim], *shape[dim + 1 :]) for shape in real}) > 1:
         raise RuntimeError(f"Tensors of shapes {[list(shape) for shape in real]} cannot be joined on dim {dim}.")
-    dims = tuple(each if stacks or each != dim else None for each in range(len(real[0])))
-    inputs = [(None,) if shape == (0,) and not stacks else dims for shape in shapes]
-    return Labels(inputs, [(*dims[:dim], None, *dims[dim:]) if stacks else dims])
+    dims = tuple(None if each == dim else each for each in range(len(real[0])))
+    return Labels([(None,) if shape == (0,) else dims for shape in shapes], [dims])
+
+
+def _stacking(shapes: Shapes, dim: int) -> Labels:
+    if len(set(shapes)) > 1:
+        raise RuntimeError(f"stack takes tensors of one shape, not {[list(shape or ()) for shape in shapes]}.")
+    dims = tuple(range(len(shapes[0] or ())))
+    return Labels([dims] * len(shapes), [(*dims[:dim], None, *dims[dim:])])
 
 
 @rule("torch.stack")
 def stack(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    return run(_joining, lambda *pieces: func(pieces, dim), tensors, wrapped_dim(dim, tensors[0].ndim + 1), True)
+    return run(_stacking, lambda *pieces: func(pieces, dim), tensors, wrapped_dim(dim, tensors[0].ndim + 1))
 
 
 @rule("torch.cat torch.concat torch.concatenate")
@@ -36,30 +43,30 @@ def cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     dim = wrapped_dim(dim, max(each.ndim for each in tensors))
     cut = [each for each in tensors if isinstance(each, DTensor) and each.ndim > dim and each._layout.axes(dim)]
     if not any(each.shape[dim] for each in cut):
-        return run(_joining, lambda *pieces: func(pieces, dim), tensors, dim, False)
+        return run(_joining, lambda *pieces: func(pieces, dim), tensors, dim)
 
     mesh_of(tensors)
-    _joining([each.shape for each in tensors], dim, False)
-    lead = max(cut, key=lambda each: each.shape[dim])._layout.with_partial(())
+    _joining([each.shape for each in tensors], dim)
     lengths = [0 if each.shape == (0,) else each.shape[dim] for each in tensors]
+    lead = max(cut, key=lambda each: each.shape[dim])
+    layout = lead._layout.with_partial(())
     if len(cut) == len(tensors) and len({(each.shape[dim], each._layout.cuts[dim]) for each in cut}) == 1:
-        whole, parts = lead.cuts[dim], [lead.cuts[dim]] * len(tensors)  # the result has a block for each
+        joined, parts = layout.cuts[dim], [layout.cuts[dim]] * len(tensors)  # the result has a block for each
     else:
-        alone = len(cut) == 1 and is_simple(lead.shape[dim], lead.cuts[dim])
-        before = sum(lengths[: next(place for place, each in enumerate(tensors) if each is cut[0])])
-        whole = (
-            _grown(lead.cuts[dim], before, sum(lengths))
-            if alone
-            else simple_cut(sum(lengths), axes_of(lead.cuts[dim]), lead.mesh.shape)
-        )
-        parts = [_between(whole, *span) for span in itertools.pairwise([0, *itertools.accumulate(lengths)])]
-    pieces = [
-        piece_of(each, lead.with_cut(dim, part, length))
-        if each.shape != (0,)
-        else torch.empty(0, dtype=each.dtype, device=cut[0]._local.device)
-        for each, part, length in zip(tensors, parts, lengths, strict=True)
-    ]
-    return wrap(func(pieces, dim), lead.with_cut(dim, whole, sum(lengths)))
+        edges = [0, *itertools.accumulate(lengths)]
+        if len(cut) == 1 and is_simple(lead.shape[dim], layout.cuts[dim]):
+            place = next(place for place, each in enumerate(tensors) if each is lead)
+            joined = _grown(layout.cuts[dim], edges[place], edges[-1])
+        else:
+            joined = simple_cut(edges[-1], axes_of(layout.cuts[dim]), layout.mesh.shape)
+        parts = [_between(joined, *span) for span in itertools.pairwise(edges)]
+
+    def piece(tensor: Tensor, part: Cut, length: int) -> Tensor:
+        if tensor.shape == (0,):  # it still counts for the result's dtype
+            return torch.empty(0, dtype=tensor.dtype, device=lead._local.device)
+        return piece_of(tensor, layout.with_cut(dim, part, length))
+
+    return wrap(func(list(map(piece, tensors, parts, lengths)), dim), layout.with_cut(dim, joined, sum(lengths)))
 
 
 def _grown(cut: Cut, before: int, length: int) -> Cut:
@@ -75,23 +82,45 @@ def _between(cut: Cut, start: int, stop: int) -> Cut:
     return (Factor(stop - start, cut[0].axes, tuple(high - low for low, high in itertools.pairwise(edges))),)
 
 
+@rule("torch.atleast_1d torch.atleast_2d torch.atleast_3d")
+def at_least(func: Op, /, *tensors: Any) -> Any:
+    given = tensors[0] if len(tensors) == 1 else tensors
+    if not isinstance(given, Tensor):
+        return tuple(map(func, given))
+    shape = func(torch.empty(given.shape, device="meta")).shape
+    return given if shape == given.shape else given.view(shape)
+
+
+@rule("torch.hstack torch.vstack torch.row_stack torch.dstack torch.column_stack")
+def named_stack(func: Op, tensors: Sequence[Tensor]) -> Any:
+    if func is torch.hstack:
+        return torch.cat([torch.atleast_1d(each) for each in tensors], int(tensors[0].ndim > 1))
+    if func is torch.column_stack:
+        return torch.cat([each.reshape(each.numel(), 1) if each.ndim < 2 else each for each in tensors], 1)
+    if func is torch.dstack:
+        return torch.cat([torch.atleast_3d(each) for each in tensors], 2)
+    return torch.cat([torch.atleast_2d(each) for each in tensors])
+
+
 def _padding(shapes: Shapes, padded: tuple[int, ...]) -> Labels:
     dims = tuple(None if dim in padded else dim for dim in range(len(shapes[0] or ())))
     return Labels([dims], [dims])
 
 
 @rule("F.pad")
-def pad(func: Op, input: DTensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
-    if mode != "constant" or len(pad) % 2 or len(pad) > 2 * input.ndim:
+def pad(func: Op, input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+    if len(pad) % 2 or len(pad) > 2 * input.ndim:
         return fallback(func, input, pad, mode, value)
-    edges = {input.ndim - 1 - place // 2: (int(pad[place]), int(pad[place + 1])) for place in range(0, len(pad), 2)}
-    local, result = list(pad), input
-    for dim, (before, after) in edges.items():
-        if (before or after) and input._layout.axes(dim):
-            result = _padded(result, dim, before, after, value or 0)
-            local[2 * (input.ndim - 1 - dim)] = local[2 * (input.ndim - 1 - dim) + 1] = 0
-    padded = tuple(dim for dim in edges if any(local[2 * (input.ndim - 1 - dim) :][:2]))
-    return run(_padding, lambda piece: func(piece, local, mode, value), (result,), padded)
+    dims = range(input.ndim - 1, input.ndim - 1 - len(pad) // 2, -1)
+    edges = {dim: (int(before), int(after)) for dim, before, after in zip(dims, pad[::2], pad[1::2], strict=True)}
+    if mode != "constant":
+        return run_filled(_padding, lambda piece: func(piece, pad, mode, value), (input,), tuple(dims))
+    for dim in dims:
+        if any(edges[dim]) and is_cut(input, dim):
+            input, edges[dim] = _padded(input, dim, *edges[dim], value or 0), (0, 0)
+    rest = [length for pair in edges.values() for length in pair]
+    padded = tuple(dim for dim in dims if any(edges[dim]))
+    return run_filled(_padding, lambda piece: func(piece, rest, mode, value), (input,), padded)
 
 
 def _padded(input: Any, dim: int, before: int, after: int, value: float) -> Any:

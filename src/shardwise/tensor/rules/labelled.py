@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.tensor.dispatch import Op, rule
+from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.solver import Labeller, equation, solve
 
@@ -53,6 +54,10 @@ def run_filled(
     return type(result)([wrapped(piece, index) for index, piece in enumerate(result)])
 
 
+def is_cut(tensor: Tensor, *dims: int) -> bool:
+    return isinstance(tensor, DTensor) and bool(tensor._layout.axes(*dims))
+
+
 def holds_tensor(values: Iterable[Any]) -> bool:
     return any(isinstance(value, Tensor) for value in values)
 
@@ -83,5 +88,5 @@ def _can_be_cut(labeller: Labeller, ndims: tuple[int | None, ...]) -> bool:
 
 
 def through_copy(func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    """The rule of an in-place method whose out-of-place form has one. Backward may need the old values, hence the clone."""
+    """Runs an in-place method by its out-of-place form. Backward may need the old values, hence the clone."""
     return input.copy_(getattr(input.clone(), func.__name__.removesuffix("_"))(*args, **kwargs))

@@ -1,21 +1,30 @@
 """Losses. Each is worked out element by element on the pieces, and a mean divides by the count over all ranks."""
 
 import contextlib
+import functools
+import inspect
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from shardwise.tensor.dispatch import Op, rule
+from shardwise._torch.aten import dropped_argument, parameters
+from shardwise.tensor.dispatch import Op, rule, unruled
 from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.fallback import fallback
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import finished, piece_of
 from shardwise.tensor.redistribute import combine
-from shardwise.tensor.rules.lookup import check_range, held_places
+from shardwise.tensor.rules.labelled import run_filled
+from shardwise.tensor.rules.pointwise import broadcasting
 from shardwise.tensor.rules.reduction import wide
-from shardwise.tensor.solver import Labels, Shapes, run, solve
+from shardwise.tensor.solver import equation, run
+
+REDUCTIONS = ("none", "mean", "sum")
+"""In the order by which PyTorch's C++ functions number them."""
 
 
 class SeenLoss(NamedTuple):
@@ -40,106 +49,114 @@ def watching_losses() -> Iterator[list[SeenLoss]]:
 def chosen_reduction(reduction: str, size_average: bool | None = None, reduce: bool | None = None) -> str:
     if size_average is not None or reduce is not None:
         return "none" if reduce is False else "sum" if size_average is False else "mean"
-    if reduction not in ("none", "mean", "sum"):
+    if reduction not in REDUCTIONS:
         raise ValueError(f"{reduction} is not a valid value for reduction. Use 'mean', 'sum' or 'none'.")
     return reduction
 
 
-def reduced_loss(losses: DTensor, reduction: str, counts: Tensor | None = None) -> DTensor:
-    """Reduces the elements' losses. `counts` says what each adds to a mean's denominator, and is 1 by default."""
+def reduced_loss(losses: DTensor, reduction: str, counts: Tensor | int | None = None) -> DTensor:
+    """Reduces the elements' losses. A mean divides by `counts`, or by their sum if there is one for each element."""
     seen = getattr(_watch, "seen", None)
     if reduction == "none" and seen is None:
         return losses
     result = losses = finished(losses)
-    layout = losses._layout
-    axes = layout.axes(*range(losses.ndim))
-    count: Any = losses.numel()
-    terms = [] if reduction == "none" else [losses._local.sum(dtype=wide(losses.dtype))]
-    if counts is not None:
-        terms.append(piece_of(counts, layout).detach().sum(dtype=wide(losses.dtype)))
-    totals = combine(torch.stack(terms), layout.mesh, axes) if terms else []  # the sum and the count in one call
-    if counts is not None:
-        count = totals[-1].detach()
+    layout, dtype = losses._layout, wide(losses.dtype)
+    terms = [] if reduction == "none" else [losses._local.sum(dtype=dtype)]
+    if isinstance(counts, Tensor):
+        terms.append(piece_of(counts, layout).sum(dtype=dtype))
+    # The sum and the count travel in one call.
+    totals = combine(torch.stack(terms), layout.mesh, layout.axes(*range(losses.ndim))) if terms else terms
+    count: Any = losses.numel() if counts is None else counts
+    if isinstance(counts, Tensor):
+        count = totals[-1] if counts.requires_grad else totals[-1].detach()
     if reduction != "none":
         value = totals[0] / (count if reduction == "mean" else 1)
         result = wrap(value.to(losses.dtype), Layout(layout.mesh, ()))
     if seen is not None:
-        seen.append(SeenLoss(result, reduction, count))
+        seen.append(SeenLoss(result, reduction, count.detach() if isinstance(count, Tensor) else count))
     return result
 
 
-def _over_classes(shapes: Shapes, label: str | None) -> Labels:
-    ndim = len(shapes[0] or ())
-    scores = (label,) if ndim == 1 else (0, label, *range(2, ndim))
-    rest = (0, *range(2, ndim)) if ndim > 1 else ()
-    target = (
-        scores
-        if len(shapes[1] or ()) == ndim > 1 or shapes[0] == shapes[1] != (1,)
-        else rest or (None,) * len(shapes[1] or ())
-    )
-    if target is rest and tuple(shapes[1] or ()) != tuple(shapes[0][dim] for dim in rest):  # type: ignore[index]
-        raise ValueError(
-            f"Targets of shape {list(shapes[1] or ())} do not fit scores of shape {list(shapes[0] or ())}."
-        )
-    return Labels([scores, target, (label,)], [rest])
+_BY_ELEMENT = """
+native.mse_loss native.l1_loss native.smooth_l1_loss native.huber_loss native.soft_margin_loss
+native.binary_cross_entropy torch.binary_cross_entropy_with_logits torch.kl_div torch.poisson_nll_loss
+torch.hinge_embedding_loss torch.margin_ranking_loss
+"""
+_BY_ROW = {
+    "cosine_embedding_loss": "n _, n _, n -> n",
+    "triplet_margin_loss": "n _, n _, n _ -> n",
+    "multi_margin_loss": "n _, n, _ -> n",
+    "multilabel_margin_loss": "n _, n _ -> n",
+}
 
 
-def _class_counts(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    counted = target != ignore_index
-    return counted if weight is None else weight.detach()[target.masked_fill(~counted, 0).long()] * counted
+@rule(
+    f"{_BY_ELEMENT} torch.cosine_embedding_loss torch.triplet_margin_loss native.multi_margin_loss "
+    "native.multilabel_margin_loss"
+)
+def native_loss(func: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """The C++ functions behind `torch.nn.functional`, which has checked the whole shapes by now."""
+    signature = parameters(func.__name__)
+    named = dict(zip(signature, args, strict=False)) | kwargs
+    reduction = REDUCTIONS[named.pop("reduction", 1)]
+    tensors = {name: named.pop(name, None) for name, is_tensor in signature.items() if is_tensor}
+    operands = list(tensors.values())
+
+    def on_pieces(*pieces: Tensor) -> Tensor:
+        return func(**dict(zip(tensors, pieces, strict=True)), **named, reduction=0)
+
+    if func.__name__ not in _BY_ROW:
+        return reduced_loss(run(broadcasting, on_pieces, operands), reduction)
+    text = _BY_ROW[func.__name__]
+    terms = text.partition("->")[0].split(",")
+    if any(each is not None and each.ndim != len(term.split()) for each, term in zip(operands, terms, strict=True)):
+        return fallback(func, *args, **kwargs)
+    return reduced_loss(run_filled(equation(text), on_pieces, operands), reduction)
 
 
-def _picked(scores: DTensor, target: Tensor, ignore_index: int) -> DTensor:
-    """Each target's score, as a pending sum over the ranks that cut the classes."""
-    plan, (piece, ids, _) = solve(_over_classes, (scores, target, None), "class")
-    dim, layout = min(1, piece.ndim - 1), plan.inputs[0]
-    assert layout is not None
-    check_range(ids.masked_fill(ids == ignore_index, 0), layout.shape[dim])
-    places, held = held_places(ids.long(), layout, dim)
-    values = piece.gather(dim, places.unsqueeze(dim)).squeeze(dim) if piece.shape[dim] else piece.sum(dim)
-    return plan.result(values.masked_fill(~held, 0), (piece,))
+_signature = functools.cache(inspect.signature)
 
 
-def _with_cut_classes(
-    func: Op, input: DTensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
-) -> Any:
-    """The elements' losses, without gathering the scores: the ranks share only a few numbers for each target."""
-    dim = min(1, input.ndim - 1)
-    scores = finished(input).to(wide(input.dtype))
-    shift = scores.logsumexp(dim, True) if func.__name__ == "cross_entropy" else scores.new_zeros([1] * input.ndim)
-    spread = 1 if weight is None else weight.view(-1, *[1] * (input.ndim - dim - 1))
-    if target.is_floating_point():
-        losses = ((shift - scores) * spread * (target * (1 - smoothing) + smoothing / input.shape[dim])).sum(dim)
-    else:
-        target = target.reshape(input.shape[:dim] + input.shape[dim + 1 :])
-        losses = shift.squeeze(dim) - _picked(scores, target, ignore_index)
-        losses = losses if weight is None else losses * _class_counts(target, weight, ignore_index)
-        if smoothing:
-            losses = losses * (1 - smoothing) + ((shift - scores) * spread).mean(dim) * smoothing
-        losses = losses.masked_fill(target == ignore_index, 0)
-    return losses if torch.is_autocast_enabled(input.device.type) else losses.to(input.dtype)
+def _unreduced(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """The arguments by name with which a loss gives its elements, and the reduction that was asked for."""
+    named = dict(_signature(func).bind(*args, **kwargs).arguments)
+    asked = named.pop("reduction", "mean"), named.pop("size_average", None), named.pop("reduce", None)
+    return named | {"reduction": "none"}, chosen_reduction(*asked)
 
 
-@rule("F.cross_entropy F.nll_loss")
-def class_loss(
-    func: Op,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    **smoothing: float,
-) -> DTensor:
-    reduction = chosen_reduction(reduction, size_average, reduce)
-    if isinstance(input, DTensor) and input._layout.axes(min(1, input.ndim - 1)):
-        losses = _with_cut_classes(func, input, target, weight, ignore_index, smoothing.get("label_smoothing", 0.0))
-    else:
+@rule("F.gaussian_nll_loss F.multilabel_soft_margin_loss F.triplet_margin_with_distance_loss")
+def composed_loss(func: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch writes these with other ops, which have rules."""
+    named, reduction = _unreduced(func, args, kwargs)
+    return reduced_loss(unruled(func, **named), reduction)
 
-        def on_pieces(*pieces: Tensor) -> Tensor:
-            return func(*pieces, ignore_index=ignore_index, reduction="none", **smoothing)
 
-        losses = run(_over_classes, on_pieces, (input, target, weight), None)
-    counts = None if target.is_floating_point() else _class_counts(target, weight, ignore_index).reshape(losses.shape)
-    return reduced_loss(losses, reduction, counts)
+@rule("F.mse_loss F.l1_loss F.huber_loss")
+def weighted_loss(func: Op, input: Tensor, target: Tensor, **options: Any) -> Any:
+    if func is functional.l1_loss and "weight" not in options:
+        options["weight"] = dropped_argument(func, "weight")
+    weight = options.get("weight")
+    if weight is None or input.shape != target.shape:
+        return unruled(func, input, target, **options)
+    named, reduction = _unreduced(func, (input, target), options)
+    return reduced_loss(unruled(func, **named), reduction, None if func is functional.huber_loss else weight)
+
+
+@rule("F.kl_div")
+def kl_div(func: Op, input: Tensor, target: Tensor, **options: Any) -> Any:
+    if options["reduction"] != "batchmean" or (options["size_average"], options["reduce"]) != (None, None):
+        return unruled(func, input, target, **options)
+    losses = unruled(func, input, target, reduction="none", log_target=options["log_target"])
+    return reduced_loss(losses, "mean", len(input) if input.ndim else 1)
+
+
+@rule("F.ctc_loss")
+def ctc_loss(func: Op, log_probs: Tensor, targets: Tensor, *lengths: Any, reduction: str, **options: Any) -> Any:
+    if log_probs.ndim != 3 or targets.ndim != 2:
+        return fallback(func, log_probs, targets, *lengths, reduction=reduction, **options)
+    frames, labels = (each if isinstance(each, Tensor) else torch.tensor(each) for each in lengths)
+    on_pieces = functools.partial(func, reduction="none", **options)
+    losses = run_filled(equation("_ n _, n _, n, n -> n"), on_pieces, (log_probs, targets, frames, labels))
+    if reduction == "mean":
+        losses = losses / labels.clamp(min=1).to(losses.device)
+    return reduced_loss(losses, chosen_reduction(reduction))

@@ -10,6 +10,7 @@ from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import finished
+from shardwise.tensor.rules.along import along
 from shardwise.tensor.rules.labelled import by_equations, run_filled, through_copy
 from shardwise.tensor.rules.slicing import wrapped_dim
 from shardwise.tensor.rules.view import view_of
@@ -109,3 +110,22 @@ def diag_embed(func: Op, input: Tensor, offset: int = 0, dim1: int = -2, dim2: i
     if input.ndim < 2 or dims[0] == dims[1]:
         return fallback(func, input, offset, dim1, dim2)
     return run_filled(_embedding_diagonals, lambda piece: func(piece, offset, dim1, dim2), (input,), dims)
+
+
+@rule("linalg.matrix_norm")
+def matrix_norm(
+    func: Op, input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    if ord == "fro" and len(dim) == 2:
+        return torch.linalg.vector_norm(input, 2, dim, keepdim, dtype=dtype)
+    return along(func, input, dim, keepdim, ord, dim, keepdim, dtype=dtype)
+
+
+@rule("cross linalg.cross")
+def cross(func: Op, input: Tensor, other: Tensor, dim: int | None = None) -> Any:
+    if dim is None and func is torch.linalg.cross:
+        dim = -1
+    if dim is None or input.ndim != other.ndim or input.ndim < 2:
+        return fallback(func, input, other, dim=dim)
+    vectors = (input.movedim(dim, -1), other.movedim(dim, -1))
+    return run_filled(equation("... _, ... _ -> ... _"), torch.linalg.cross, vectors).movedim(-1, dim)

@@ -9,8 +9,9 @@ from torch import Tensor
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.operands import finished
+from shardwise.tensor.rules.labelled import is_cut, run_filled
 from shardwise.tensor.rules.reduction import reduced_dims, wide
-from shardwise.tensor.solver import Labels, Shapes, run
+from shardwise.tensor.solver import Labels, Shapes, equation, run
 
 
 @rule("softmax log_softmax special.softmax special.log_softmax")
@@ -34,7 +35,7 @@ def _over_last(shapes: Shapes, count: int) -> Labels:
 def _cuts_last(input: Tensor, shape: Sequence[int]) -> bool:
     if not shape or tuple(input.shape[input.ndim - len(shape) :]) != tuple(shape):
         raise RuntimeError(f"normalized_shape={list(shape)} is not how the input's shape {list(input.shape)} ends.")
-    return isinstance(input, DTensor) and bool(input._layout.axes(*range(-len(shape), 0)))
+    return is_cut(input, *range(-len(shape), 0))
 
 
 def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -42,10 +43,13 @@ def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: to
     return (values if bias is None else values + bias).to(dtype)
 
 
-def standardized(input: Tensor, dims: Sequence[int], eps: float) -> Tensor:
+def standardized(input: Any, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`input` with mean 0 and variance 1 over `dims`, and the mean and the variance that it had."""
     values = input.to(wide(input.dtype))
-    centred = values - values.mean(dims, True)
-    return centred * (centred.square().mean(dims, True) + eps).rsqrt()
+    mean = finished(values.mean(dims, True))
+    centred = values - mean
+    variance = finished(centred.square().mean(dims, True))
+    return centred * (variance + eps).rsqrt(), mean, variance
 
 
 @rule("F.layer_norm torch.layer_norm")
@@ -60,7 +64,7 @@ def layer_norm(
 ) -> Any:
     count = len(normalized_shape)
     if _cuts_last(input, normalized_shape):
-        return affine(standardized(input, tuple(range(-count, 0)), eps), weight, bias, input.dtype)
+        return affine(standardized(input, tuple(range(-count, 0)), eps)[0], weight, bias, input.dtype)
     return run(_over_last, lambda x, *rest: func(x, normalized_shape, *rest, eps), (input, weight, bias), count)
 
 
@@ -75,3 +79,46 @@ def rms_norm(
         scale = (values.square().mean(tuple(range(-count, 0)), True) + eps).rsqrt()
         return affine(values * scale, weight, None, input.dtype)
     return run(_over_last, lambda x, weight: func(x, normalized_shape, weight, eps), (input, weight), count)
+
+
+def per_channel(values: Tensor | None, input: Tensor) -> Any:
+    """One value for each channel, shaped to broadcast against `input`."""
+    if values is not None and values.numel() != input.shape[1]:
+        raise RuntimeError(f"The input has {input.shape[1]} channels, but a tensor for them has {values.numel()}.")
+    return None if values is None else values.reshape(input.shape[1], *[1] * (input.ndim - 2))
+
+
+@rule("torch.group_norm")
+def group_norm(
+    func: Op,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    if not is_cut(input, *range(1, input.ndim)):
+        images = "n" + " _" * (input.ndim - 1)
+
+        def on_pieces(piece: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+            return func(piece, num_groups, weight, bias, eps, cudnn_enabled)
+
+        return run_filled(equation(f"{images}, _, _ -> {images}"), on_pieces, (input, weight, bias))
+    groups = input.unflatten(1, (num_groups, -1))
+    values = standardized(groups, tuple(range(2, groups.ndim)), eps)[0].flatten(1, 2)
+    return affine(values, per_channel(weight, input), per_channel(bias, input), input.dtype)
+
+
+@rule("torch.cosine_similarity")
+def cosine_similarity(func: Op, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
+    def on_pieces(first: Tensor, second: Tensor) -> Tensor:
+        return func(first, second, -1, eps)
+
+    vectors = [torch.atleast_1d(each).movedim(dim, -1) for each in torch.broadcast_tensors(x1, x2)]
+    return run_filled(equation("... _, ... _ -> ..."), on_pieces, vectors)
+
+
+@rule("torch.pairwise_distance")
+def pairwise_distance(func: Op, x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Any:
+    return torch.linalg.vector_norm(x1 - x2 + eps, p, -1, keepdim)

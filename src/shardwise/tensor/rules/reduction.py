@@ -1,4 +1,4 @@
-"""Reductions. Over whole dims they are local. Over cut dims each rank reduces its piece, and the ranks combine those."""
+"""Reductions. Over whole dims they are local. Over cut dims each rank reduces its piece, and the ranks combine."""
 
 import functools
 import math
