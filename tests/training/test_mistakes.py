@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -47,6 +49,17 @@ def test_models_that_cannot_be_taken_over():
     on_every_rank(ValueError, "no ModuleList or Sequential", sw.parallelize, small.Layer())
     on_every_rank(ValueError, "meta device.*weights=", sw.parallelize, small.mlp().to("meta"))
     on_every_rank(TypeError, "takes an nn.Module", sw.parallelize, "gpt2")
+
+
+def test_an_optimizer_that_was_made_too_early_and_a_copy_that_is_made_too_late():
+    def step(model, mesh):
+        optimizer = torch.optim.SGD(model.parameters())
+        sw.parallelize(model, mesh).forward_backward(small.regression(), loss_fn=small.squared_error)
+        optimizer.step()
+
+    model = small.seeded(small.mlp)
+    on_every_rank(ValueError, "Make the optimizer after", step, model)
+    on_every_rank(TypeError, "cannot be copied", lambda model, mesh: copy.deepcopy(sw.parallelize(model, mesh)), model)
 
 
 BATCH = small.tagging(8)

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
-from shardwise.pipelining import Schedule, pipe_split, pipeline
+from shardwise.pipelining import Schedule, SplitPoint, pipe_split, pipeline
 from shardwise.pipelining.recipes import SCHEDULES
 from shardwise.runtime.world import current
 from tests import models
@@ -278,6 +278,14 @@ def test_a_pipe_runs_over_ranks(mesh, schedule):
     results = sw.simulate(step, (pipeline(model, (batch["tokens"][:2],)),), ranks=models.ranks_of(mesh))
     small.assert_same_step(results, small.plain_step(model, batch, small.cross_entropy))
     assert ("layers.0.linear.weight" in results[-1][1]) == (mesh == "dp=2")
+
+
+def test_a_traced_llama_matches_one_device_and_its_module_is_left_alone():
+    model, data = models.build("llama", layers=2), models.batches("llama", [(7, 8), (3, 8)])
+    pipe = pipeline(model, (), data[0], split_spec={"model.layers.1": SplitPoint.BEGINNING})
+    results = sw.simulate(models.train_on_mesh, (pipe, data, "pp=2,dp=2", {}), ranks=4)
+    alone = sw.simulate(lambda rank: models.train_on_mesh(rank, pipe, data, "dp=1", {}), ranks=1)
+    torch.testing.assert_close([*results, *alone], [models.train_plain(model, data)] * 5, **models.TOLERANCE)
 
 
 @pytest.mark.parametrize(("mesh", "use_cache"), [("dp=2", True), ("pp=2", False)])

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from tests import models
 from tests.training import small
 
 
+@functools.cache
 def train_with_dropout(name, mesh, checkpointing=None, **options):
     def train(rank, model):
         torch.manual_seed(5 + rank)
@@ -24,6 +27,7 @@ def train_with_dropout(name, mesh, checkpointing=None, **options):
         ("gpt2", "dp=3", {"microbatches": 2}),
         ("gpt2", "dp=2", {"microbatches": 2, "checkpointing": True}),
         ("llama", "pp=2,dp=2", {"schedule": "zbv", "checkpointing": False}),
+        ("llama", "tp=2,pp=2,sp=2", {}),
         ("t5", "pp=3", {}),
         ("bert", "pp=2", {}),
         ("vit", "pp=2", {}),

@@ -33,6 +33,15 @@ class Work(Protocol):
         """Is entered round each backward pass."""
 
 
+def with_early_last_gradients(schedule: Schedule) -> Schedule:
+    """Splits the backward that ends a rank's step, so that its weight pass runs beside the earlier stages' backward."""
+    rows = []
+    for *row, last in schedule.actions:
+        splits = last.kind == "B" and last.stage > 0
+        rows.append([*row, last._replace(kind="I"), last._replace(kind="W")] if splits else [*row, last])
+    return Schedule(rows, schedule.name)
+
+
 class Executor:
     """This rank's actions of a schedule. The schedule's ranks are the members of `group`."""
 

@@ -54,7 +54,7 @@ class Batch:
         self._row_axes = tuple(axis for axis, name in enumerate(self._names) if name in ROW_AXES)
         self._shares: tuple[int, ...] = ()  # the rows of each place on the row axes, if DTensors have fixed them
         self.tree = map_leaves(self._adopt, dict(tree))
-        self._seq_dims = sequence_dims(self.tree, seq_dims) if "sp" in self._names else {}
+        self._seq_dims: Mapping[Any, int] = sequence_dims(self.tree, seq_dims) if "sp" in self._names else {}
         self._leaves = leaves(self.tree)
         self._lengths = {path: len(leaf) for path, leaf in self._leaves.items() if _has_rows(leaf)}
         telling = (length for length in self._lengths.values() if length != 1 or not passing.shares_single_rows)
@@ -208,7 +208,7 @@ def _has_rows(leaf: Any) -> bool:
 def _kind_of(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.ndim, leaf.dtype
-    return leaf if isinstance(leaf, bool) else (type(leaf), isinstance(leaf, int | float) and leaf == 0)
+    return leaf if isinstance(leaf, bool) else (type(leaf).__name__, isinstance(leaf, int | float) and leaf == 0)
 
 
 def _checksums(leaf: Any) -> tuple[int, int]:

@@ -32,7 +32,7 @@ class Source(NamedTuple):
     """Where a value comes from, the batch apart."""
 
     kind: str  # "weight"; "output" of a block; or "inside", for what left a block otherwise than by its return
-    index: int  # of the entry, or of the block's call
+    number: int  # of the entry, or of the block's call
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +12,7 @@ from shardwise.pipelining.executor import Executor, Message
 from shardwise.pipelining.trees import Path, map_leaves
 from shardwise.tensor import keys
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.rules.loss import watching_losses
+from shardwise.tensor.rules.loss import SeenLoss, watching_losses
 from shardwise.training.batches import Batch
 from shardwise.training.conventions import own_loss
 from shardwise.training.division import Call
@@ -94,7 +94,10 @@ class Training(_Passes):
         self.weighting = Weighting(batch, weight_fn)
 
     def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
-        with watching_losses() if self.weighting.watches else nullcontext([]) as ops:
+        watching: AbstractContextManager[list[SeenLoss]] = (
+            watching_losses() if self.weighting.watches else nullcontext([])
+        )
+        with watching as ops:
             output = run()
             if self._plain and self._loss_fn is not None:  # the dry run did not see whether that draws
                 output = map_leaves(lambda _, leaf: self._batch.lifted(leaf, microbatch), output)

@@ -1,13 +1,16 @@
 """Puts a model's weights on the mesh: each rank keeps its pieces of its stages' parameters, and all buffers."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardwise.errors import ShardwiseError
+from shardwise.pipelining.pipe import Pipe
 from shardwise.tensor.dtensor import wrap
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.placements import Placement, Replicate, to_layout
@@ -16,6 +19,8 @@ from shardwise.training.sharded_weights import fsdp_placement
 from shardwise.training.state import Entry, State
 
 Reader = Callable[[Entry, Layout | None], Tensor]
+
+_REPLACED = "_shardwise_replaced"
 
 
 def choose_placements(state: State, plan: Mapping[str, Placement]) -> None:
@@ -35,9 +40,13 @@ def choose_placements(state: State, plan: Mapping[str, Placement]) -> None:
 @torch.no_grad()
 def place_weights(state: State, read: Reader | None, stage_is_running: Callable[[], bool]) -> None:
     """Without `read` the values are the first rank's, so that replicas start equal however the ranks were seeded."""
+    _watch_optimizers()
     incomplete: dict[nn.Module, str] = {}
     for entry in state.entries:
         old = getattr(*entry.slots[0])
+        attributes = {name: value for name, value in vars(old).items() if name != _REPLACED}
+        if entry.is_parameter and not isinstance(state.model, Pipe):  # a Pipe's still belong to the traced module
+            vars(old)[_REPLACED] = entry.names[0]
         entry.held = not entry.is_parameter or state.pipeline.index in entry.holders
         layout = to_layout(state.compute_mesh, entry.shape, entry.placements) if entry.is_parameter else None
         whole = _first_ranks(state, entry, old) if read is None else None
@@ -48,7 +57,7 @@ def place_weights(state: State, read: Reader | None, stage_is_running: Callable[
         new = _piece(whole, layout) if read is None else read(entry, layout).to(state.device)
         if layout is not None:
             new = nn.Parameter(wrap(new, layout), requires_grad=old.requires_grad)
-            vars(new).update(vars(old))
+            vars(new).update(attributes)
         for module, attribute in entry.slots:
             setattr(module, attribute, new)
     for module, name in incomplete.items():
@@ -66,6 +75,22 @@ def plain_parameters(state: State) -> Iterator[None]:
     finally:
         for module, attribute, parameter in held:
             module._parameters[attribute] = parameter
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """An optimizer that holds the replaced parameters would step for ever and train nothing."""
+
+    def refuse_replaced(optimizer: Optimizer, *_: Any) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        name = vars(parameters[0]).get(_REPLACED) if parameters else None
+        if name is not None and all(parameter.grad is None for parameter in parameters):
+            raise ValueError(
+                f"This optimizer holds {name} as it was before sw.parallelize, which made new parameters. "
+                "Make the optimizer after that call."
+            )
+
+    register_optimizer_step_pre_hook(refuse_replaced)
 
 
 def _first_ranks(state: State, entry: Entry, tensor: Tensor) -> Tensor:

@@ -178,14 +178,14 @@ class Stages:
                 )
 
     def _check_source(self, source: Source, stage: int, flow: Flow) -> None:
-        if source.kind == "inside" and self.stage_of[flow.calls[source.index]] != stage:
+        if source.kind == "inside" and self.stage_of[flow.calls[source.number]] != stage:
             raise ValueError(
-                f"Stage {stage} needs a value that leaves {flow.calls[source.index]} through an attribute, a hook or "
+                f"Stage {stage} needs a value that leaves {flow.calls[source.number]} through an attribute, a hook or "
                 "an argument, as router losses and caches do. A pipeline carries only what blocks return. Return the "
                 "value from the block, turn it off, or use a mesh without pp."
             )
         if source.kind == "weight":
-            entry = self._entries[source.index]
+            entry = self._entries[source.number]
             if entry.is_parameter and self._schedule.rank_of(stage) not in entry.holders:
                 raise ValueError(f"Stage {stage} needs {entry.names[0]} for this batch, but lacks it. {_GIVE_A_SAMPLE}")
 

@@ -1,7 +1,7 @@
 """What `parallelize` knows about a model that it has taken over."""
 
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -47,8 +47,8 @@ class State:
     entries: list[Entry]
     blocks: dict[str, nn.Module]  # those that this rank runs
 
-    def parameters(self) -> list[tuple[Entry, Tensor]]:
-        """The parameters that this rank holds."""
+    def parameters(self) -> list[tuple[Entry, Any]]:
+        """The parameters that this rank holds, each a DTensor."""
         return [(entry, getattr(*entry.slots[0])) for entry in self.entries if entry.held and entry.is_parameter]
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardwise import collectives
 from shardwise.errors import ShardwiseError
-from shardwise.pipelining.executor import Executor
+from shardwise.pipelining.executor import Executor, with_early_last_gradients
 from shardwise.pipelining.schedule import Schedule
 from shardwise.pipelining.trees import Path, map_leaves
 from shardwise.tensor.leaves import deferred
@@ -88,7 +88,7 @@ class Steps:
         rows = self._training_batch(batch, loss_fn)
         self._warn_of_batch_statistics(rows.microbatches)
         work = Training(self, rows, loss_fn, weight_fn)
-        parameters: list[Any] = [parameter for _, parameter in state.parameters()]
+        parameters = [parameter for _, parameter in state.parameters()]
         in_one_go = rows.microbatches == self.schedule.stages == 1
         with torch.enable_grad(), nullcontext() if in_one_go else ties.earlier_gradients_aside(state):
             with deferred(parameters), self.weights.step():
@@ -148,8 +148,10 @@ class Steps:
     def _executor(self, microbatches: int, forward_only: bool = False) -> Executor:
         key = (microbatches, forward_only)
         if key not in self._executors:
+            schedule = self.schedule.first(microbatches)
             self._executors[key] = Executor(
-                self.schedule.first(microbatches),
+                # Sharded or converted weights would have to be fetched for both halves of a split backward.
+                with_early_last_gradients(schedule) if self.may_run_plain else schedule,
                 self.state.pipeline,
                 sends_block=self.state.device.type != "cpu",
                 forward_only=forward_only,
