@@ -10,7 +10,16 @@ from timing import alternating, parser, report
 import shardwise as sw
 from shardwise.pipelining import make_schedule
 
-NAMES = ["gpipe", "1f1b", "interleaved-1f1b", "looped-bfs", "zero-bubble", "interleaved-zero-bubble", "zbv", "dualpipe-v"]
+NAMES = [
+    "gpipe",
+    "1f1b",
+    "interleaved-1f1b",
+    "looped-bfs",
+    "zero-bubble",
+    "interleaved-zero-bubble",
+    "zbv",
+    "dualpipe-v",
+]
 
 
 def watched(trainer, shares):

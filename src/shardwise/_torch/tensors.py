@@ -9,7 +9,7 @@ from torch.autograd import function
 
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 without_interception = torch._C.DisableTorchFunctionSubclass
-shares_storage = torch._C._is_alias_of
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 current_backward = torch._C._current_graph_task_id
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -54,6 +54,15 @@ def function_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 def intercept_functions(apply: Callable[..., Any]) -> None:
     """Sends every custom Function's `apply` through `apply(cls, *args)`, also one that was bound earlier."""
     setattr(function._SingleLevelFunction, "apply", classmethod(apply))  # noqa: B010
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Lets optimizers and clipping choose their list kernels for tensors of this kind, as they do for plain ones."""
+    from torch.optim.optimizer import _foreach_supported_types as of_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as of_clipping
+
+    of_optimizers.append(kind)
+    of_clipping.append(kind)
 
 
 def has_setup_context(cls: Any) -> bool:

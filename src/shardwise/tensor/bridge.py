@@ -24,6 +24,7 @@ Layouts = Sequence[Layout | None]
 
 def install() -> None:
     tensors.intercept_functions(_apply)
+    tensors.allow_foreach(DTensor)
 
 
 def shown_gradient(grad: Tensor | None, owner: Layout | None) -> Tensor | None:

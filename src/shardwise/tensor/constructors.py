@@ -1,9 +1,7 @@
-"""The ways into a layout. Each allocates only this rank's piece."""
+"""Makes sharded tensors out of plain ones: from the whole, or from the pieces."""
 
 import json
-import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -136,85 +134,3 @@ def _learned_factor(
     if any(length % (blocks * shards[-1][1].unit) for length in lengths):
         raise ValueError(f"Pieces of lengths {lengths} are not whole steps of {shards[-1][1]}. Change blocks or unit.")
     return Factor(sum(lengths) // blocks, axes, tuple(length // blocks for length in lengths))
-
-
-@never_compiled
-def new_leaf(size: Sequence[Any], mesh: DeviceMesh, placements: Placements, dtype: torch.dtype | None) -> DTensor:
-    """An uninitialised tensor. `size` is the caller's `*size`: integers, or one sequence of them."""
-    size = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
-    shape = [operator.index(length) for length in size]
-    if min(shape, default=0) < 0:
-        raise ValueError(f"A tensor cannot have the size {shape}. Lengths are at least 0.")
-    layout = to_layout(mesh, shape, placements)
-    return wrap(
-        torch.empty(layout.local_shape, dtype=dtype, device="meta" if layout.outside else mesh.device_type), layout
-    )
-
-
-def empty(
-    *size: Any,
-    dtype: torch.dtype | None = None,
-    requires_grad: bool = False,
-    device_mesh: DeviceMesh,
-    placements: Placements = None,
-) -> DTensor:
-    """Like `torch.empty`."""
-    return new_leaf(size, device_mesh, placements, dtype).requires_grad_(requires_grad)
-
-
-def full(
-    size: Any,
-    fill_value: Any,
-    *,
-    dtype: torch.dtype | None = None,
-    requires_grad: bool = False,
-    device_mesh: DeviceMesh,
-    placements: Placements = None,
-) -> DTensor:
-    """Like `torch.full`."""
-    result = new_leaf([size], device_mesh, placements, dtype or torch.full((), fill_value, device="meta").dtype)
-    return result.fill_(fill_value).requires_grad_(requires_grad)
-
-
-def zeros(
-    *size: Any,
-    dtype: torch.dtype | None = None,
-    requires_grad: bool = False,
-    device_mesh: DeviceMesh,
-    placements: Placements = None,
-) -> DTensor:
-    """Like `torch.zeros`."""
-    return new_leaf(size, device_mesh, placements, dtype).fill_(0).requires_grad_(requires_grad)
-
-
-def ones(
-    *size: Any,
-    dtype: torch.dtype | None = None,
-    requires_grad: bool = False,
-    device_mesh: DeviceMesh,
-    placements: Placements = None,
-) -> DTensor:
-    """Like `torch.ones`."""
-    return new_leaf(size, device_mesh, placements, dtype).fill_(1).requires_grad_(requires_grad)
-
-
-def rand(
-    *size: Any,
-    dtype: torch.dtype | None = None,
-    requires_grad: bool = False,
-    device_mesh: DeviceMesh,
-    placements: Placements = None,
-) -> DTensor:
-    """Like `torch.rand`. One seed gives the same whole tensor on any mesh."""
-    return new_leaf(size, device_mesh, placements, dtype).uniform_().requires_grad_(requires_grad)
-
-
-def randn(
-    *size: Any,
-    dtype: torch.dtype | None = None,
-    requires_grad: bool = False,
-    device_mesh: DeviceMesh,
-    placements: Placements = None,
-) -> DTensor:
-    """Like `torch.randn`. One seed gives the same whole tensor on any mesh."""
-    return new_leaf(size, device_mesh, placements, dtype).normal_().requires_grad_(requires_grad)

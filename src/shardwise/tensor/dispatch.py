@@ -26,6 +26,7 @@ Rule = TypeVar("Rule", bound=Op)
 RULES: dict[Op, Op] = {}
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.FunctionType)
 _SPACES = {"F": torch.nn.functional, "T": Tensor, "torch": torch, "native": native}
 
 
@@ -77,6 +78,26 @@ def dispatch(cls: type, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs
             return fallback(func, *args, **kwargs or {})
         _explain(error, func, args, kwargs or {})
         raise
+
+
+def add_shortcuts() -> None:
+    """Lets a DTensor's methods and attributes skip PyTorch's search for an override, a third of what an op adds."""
+
+    def shortcut(func: Op) -> Op:
+        @functools.wraps(func)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return dispatch(DTensor, func, (), args, kwargs)
+
+        return never_compiled(method)
+
+    for name in dir(Tensor):
+        member = getattr(Tensor, name, None)
+        if name in vars(DTensor):
+            continue
+        if isinstance(member, types.GetSetDescriptorType) and member.__get__ in RULES:
+            setattr(DTensor, name, property(shortcut(member.__get__), shortcut(member.__set__)))
+        elif isinstance(member, _METHODS) and member in RULES:
+            setattr(DTensor, name, shortcut(member))
 
 
 def unruled(func: Op, /, *args: Any, **kwargs: Any) -> Any:

@@ -99,15 +99,20 @@ class DTensor(Tensor):
     def dim(self) -> int:
         return len(self._layout.shape)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def size(self, dim: int | None = None) -> Any:
+        return self._layout.shape if dim is None else self._layout.shape[dim]
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         layout = self._layout
         grad = ", requires_grad=True" if self._local.requires_grad else ""
         return f"DTensor({described(self)}, placements={list(self.placements)}, {layout.mesh}{grad})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DTensor":
-        twin = memo[id(self)] = wrap(copy.deepcopy(self.detach()._local, memo), self._layout)
         if not self.is_leaf:
             raise RuntimeError("Only leaf tensors support deepcopy. Use .detach().clone() for a computed one.")
+        with torch.no_grad():
+            piece = self._local.detach() if self._layout.outside else self.to_local()
+        twin = memo[id(self)] = wrap(copy.deepcopy(piece, memo), self._layout)
         twin.requires_grad_(self.requires_grad)
         if self.requires_grad and self.grad is not None and not isinstance(self, torch.nn.Parameter):
             twin.grad = self.grad.detach().clone()

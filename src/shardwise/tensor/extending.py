@@ -56,7 +56,7 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
 
 
 def register_rule(op: Callable[..., Any], labels: str) -> None:
-    """Teaches the library an op, with labels for the dims of its tensor arguments and outputs, like `"b i, o i -> b o"`.
+    """Teaches the library an op, by labels for the dims of its tensors and outputs, like `"b i, o i -> b o"`.
 
     Dims with one label are cut alike, and a label that no output has is summed over. `_` is a dim that must stay
     whole, and `...` stands for any number of dims. `op` is a `torch.library` op, or any function that honours

@@ -35,6 +35,8 @@ def share(layout: Layout, axes: tuple[int, ...]) -> float:
 
 def inner_gradient(piece: Tensor, source: Layout, owner: Layout) -> Tensor:
     """Takes a true gradient, whose piece in `source` is `piece`, to the form in which autograd holds it for `owner`."""
+    if source is owner and not owner.replicated and not owner.partial:
+        return piece
     common = tuple(axis for axis in owner.replicated if axis in source.replicated)
     piece = move(piece, source, owner.with_partial([axis for axis in owner.replicated if axis not in common]))
     return piece * share(owner, common) if common else piece

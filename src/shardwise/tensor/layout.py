@@ -29,7 +29,18 @@ class Layout:
     A rank outside the mesh plans as the first rank does and holds meta tensors, so rules need no case for it.
     """
 
-    __slots__ = ("coordinate", "cuts", "dense", "homes", "local_shape", "mesh", "partial", "shape", "strides")
+    __slots__ = (
+        "coordinate",
+        "cuts",
+        "dense",
+        "homes",
+        "local_shape",
+        "mesh",
+        "partial",
+        "replicated",
+        "shape",
+        "strides",
+    )
 
     mesh: DeviceMesh
     shape: torch.Size
@@ -39,6 +50,7 @@ class Layout:
     coordinate: tuple[int, ...]
     local_shape: tuple[int, ...]
     homes: dict[int, int]  # the dim that each cutting axis cuts
+    replicated: tuple[int, ...]  # the axes along which several ranks hold the same piece
     dense: "Layout"  # that of an elementwise result, which keeps the order of the strides and closes their gaps
 
     def __new__(
@@ -69,6 +81,8 @@ class Layout:
                     for axis in factor.axes:
                         self.homes[axis] = dim
         self.local_shape = tuple(local_shape)
+        taken = (*self.homes, *partial)
+        self.replicated = tuple([axis for axis, size in enumerate(mesh.shape) if size > 1 and axis not in taken])
         packed = strides and _packed(shape, strides)
         self.dense = self if packed == strides else Layout(mesh, shape, cuts, partial, packed)
         return self
@@ -79,19 +93,17 @@ class Layout:
         return self.mesh._coordinate is None
 
     @property
-    def replicated(self) -> tuple[int, ...]:
-        """The axes along which several ranks hold the same piece."""
-        taken = (*self.homes, *self.partial)
-        return tuple(axis for axis, size in enumerate(self.mesh.shape) if size > 1 and axis not in taken)
-
-    @property
     def is_whole(self) -> bool:
         """Whether every rank holds the whole value."""
         return all(self.mesh.shape[axis] == 1 for axis in (*self.homes, *self.partial))
 
     def axes(self, *dims: int) -> tuple[int, ...]:
         """The axes that cut any of `dims`, ascending. Axes of size 1 only mark a dim, and are left out."""
-        return tuple(sorted(axis for dim in dims for axis in axes_of(self.cuts[dim]) if self.mesh.shape[axis] > 1))
+        found: list[int] = []
+        for dim in dims:
+            if self.cuts[dim]:
+                found += [axis for axis in axes_of(self.cuts[dim]) if self.mesh.shape[axis] > 1]
+        return tuple(sorted(found)) if found else ()
 
     def matches(self, other: "Layout") -> bool:
         """Whether the two put the same elements on the same ranks in the same words."""
@@ -122,6 +134,8 @@ class Layout:
         return Layout(self.mesh, shape, cuts, self.partial)
 
     def with_partial(self, axes: Collection[int]) -> "Layout":
+        if not (axes or self.partial or self.strides):
+            return self
         return Layout(self.mesh, self.shape, self.cuts, tuple(sorted(axes)))
 
     def without_cuts(self, axes: Collection[int]) -> "Layout":

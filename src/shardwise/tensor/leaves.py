@@ -6,6 +6,7 @@ summed rests in `Leaf.grad`. Keeping the two apart is what stops accumulation fr
 
 import contextlib
 import itertools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 
@@ -14,11 +15,15 @@ from torch import Tensor
 
 from shardwise import collectives
 from shardwise._torch.tensors import after_backward, current_backward
+from shardwise.collectives.operands import buckets, is_direct
+from shardwise.mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.gradients import gradient_layout, inner_gradient
 from shardwise.tensor.layout import Layout
 
+_BUCKET_MB = 64  # bounds the staging memory of transports that need one flat buffer
 _serials = itertools.count()
+_serial_of = operator.attrgetter("serial")
 
 
 class Leaf:
@@ -30,17 +35,31 @@ class Leaf:
         self.serial = next(_serials)  # ranks make their leaves in one order, but may reach them in different ones
         self.grad: DTensor | None = None
         self.held = False
+        self.queue: _Queue = layout.mesh._world.state.setdefault(_Queue, _Queue())
         self.hooks: OrderedDict[int, Callable[[], None]] = OrderedDict()
 
     def arrived(self, piece: Tensor) -> None:
-        if self.held or piece.grad is None:
+        if self.held or (grad := piece.grad) is None:
             return
-        if self.axes and not self.hooks:
-            self.layout.mesh._world.state.setdefault(_Queue, _Queue()).add(self, piece)
-            return
-        _settle({self: piece})
+        if not self.axes:
+            piece.grad = None
+            self.add(grad)
+        elif self.hooks:
+            _settle({self: piece})
+        else:
+            self.queue.add(self, piece)
         for hook in list(self.hooks.values()):
             hook()
+
+    def add(self, grad: Tensor) -> None:
+        if self.grad is None:
+            self.grad = wrap(grad, self.layout)
+            return
+        with torch.set_grad_enabled(grad.requires_grad):
+            if grad.requires_grad:
+                self.grad = wrap(self.grad._local + grad, self.layout)
+            else:
+                self.grad._local.add_(grad)
 
 
 class _Queue:
@@ -99,22 +118,24 @@ def deferred(parameters: Iterable[DTensor]) -> Iterator[None]:
 
 
 def _settle(pieces: dict[Leaf, Tensor]) -> None:
-    buckets: dict[tuple, tuple[list[Leaf], list[Tensor]]] = {}
-    for leaf in sorted(pieces, key=lambda leaf: leaf.serial):
+    kinds: dict[tuple, dict[Leaf, Tensor]] = {}
+    for leaf in sorted(pieces, key=_serial_of):
         grad, pieces[leaf].grad = pieces[leaf].grad, None
         if grad is not None:
-            leaves, grads = buckets.setdefault((leaf.layout.mesh, leaf.axes, grad.device), ([], []))
-            leaves.append(leaf)
-            grads.append(grad)
-    for (mesh, axes, device), (leaves, grads) in buckets.items():
-        differentiable = any(grad.requires_grad for grad in grads)
-        with torch.set_grad_enabled(differentiable):
-            if axes and device.type != "meta":
-                grads = collectives.all_reduce(grads, group=mesh._group(axes), out=None if differentiable else grads)
-            for leaf, grad in zip(leaves, grads, strict=True):
-                if leaf.grad is None:
-                    leaf.grad = wrap(grad, leaf.layout)
-                elif differentiable:
-                    leaf.grad = wrap(leaf.grad._local + grad, leaf.layout)
-                else:
-                    leaf.grad._local.add_(grad)
+            kinds.setdefault((leaf.layout.mesh, leaf.axes, grad.device), {})[leaf] = grad
+    for (mesh, axes, _), grads in kinds.items():
+        for leaf, grad in zip(grads, _summed(list(grads.values()), mesh, axes), strict=True):
+            leaf.add(grad)
+
+
+def _summed(grads: list[Tensor], mesh: DeviceMesh, axes: tuple[int, ...]) -> list[Tensor]:
+    if not axes or grads[0].is_meta:
+        return grads
+    group = mesh._group(axes)
+    if not all(map(is_direct, grads)):
+        in_place = not any(grad.requires_grad for grad in grads)
+        with torch.set_grad_enabled(not in_place):
+            return collectives.all_reduce(grads, group=group, out=grads if in_place else None, bucket_mb=_BUCKET_MB)
+    for bucket in buckets([grad.nbytes for grad in grads], _BUCKET_MB):  # autograd made them, so none overlap
+        group.all_reduce(grads[bucket], grads[bucket])
+    return grads

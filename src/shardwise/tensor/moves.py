@@ -19,9 +19,9 @@ Region = tuple[Spans, ...]
 
 
 class Part(NamedTuple):
-    """Some elements of a piece: `piece[index]`, which has `shape`."""
+    """Some elements of a piece: `piece[where]`, which has `shape`."""
 
-    index: tuple[Any, ...]
+    where: tuple[Any, ...]
     shape: tuple[int, ...]
 
 
@@ -52,7 +52,7 @@ class Exchange(NamedTuple):
 class Take(NamedTuple):
     """Keeps a part of the piece."""
 
-    index: tuple[Any, ...]
+    where: tuple[Any, ...]
 
 
 class Sum(NamedTuple):
@@ -100,7 +100,7 @@ def plan_move(source: Layout, target: Layout) -> tuple[Step, ...]:
     elif changed:  # a cut becomes a pending sum when zeros stand for the other ranks' pieces
         steps.append(_exchange("copy", source, target, ()))
     elif source.local_shape != target.local_shape:
-        steps.append(Take(_part(_within(target.spans(), source.spans())).index))
+        steps.append(Take(_part(_within(target.spans(), source.spans())).where))
     copies = [axis for axis in target.partial if axis in source.replicated]
     if copies:
         steps.append(Once(not any(source.coordinate[axis] for axis in copies)))
@@ -135,7 +135,7 @@ def _exchange(op: str, source: Layout, target: Layout, axes: tuple[int, ...]) ->
 
 
 def plan_regrouping(group: Group, held: Sequence[Region], wanted: Sequence[Region], note: str) -> Exchange:
-    """The all-to-all between shares that no layout need describe. Each element is held once, and wanted at least once."""
+    """An all-to-all between shares that need no layout. Each element is held once, and wanted at least once."""
 
     def side(own: Region, others: Sequence[Region]) -> Side:
         return _side(tuple(sum(stop - start for start, stop in spans) for spans in own), own, others)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise import collectives
+from shardwise.collectives.operands import dense
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.moves import Exchange, Once, Side, Sum, Take, plan_move
@@ -18,7 +18,7 @@ def move(piece: Tensor, source: Layout, target: Layout) -> Tensor:
         return piece
     for step in plan_move(source, target):
         if isinstance(step, Take):
-            piece = piece[step.index]
+            piece = piece[step.where]
         elif isinstance(step, Sum):
             piece = combine(piece, source.mesh, step.axes)
         elif isinstance(step, Once):
@@ -39,7 +39,12 @@ def combine(piece: Tensor, mesh: DeviceMesh, axes: tuple[int, ...], op: str = "s
     """All-reduces along `axes`. Only a sum is differentiable."""
     if not axes or piece.is_meta:
         return piece
-    return collectives.all_reduce(piece, op, group=mesh._group(axes))
+    if op == "sum" and piece.requires_grad and torch.is_grad_enabled():
+        return _Summing.apply(piece, mesh, axes)
+    piece = dense(piece)
+    result = torch.empty_like(piece, memory_format=torch.contiguous_format)
+    mesh._group(axes).all_reduce((piece,), (result,), op)
+    return result
 
 
 def keep_if(piece: Tensor, keep: bool) -> Tensor:
@@ -53,6 +58,17 @@ def connected(result: Tensor, inputs: Sequence[Any]) -> Tensor:
     if not tracked or not torch.is_grad_enabled() or not (result.is_floating_point() or result.is_complex()):
         return result
     return _Connecting.apply(result, *tracked)
+
+
+class _Summing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, piece: Tensor, mesh: DeviceMesh, axes: tuple[int, ...]) -> Tensor:
+        ctx.along = mesh, axes
+        return combine(piece, mesh, axes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return combine(grad, *ctx.along), None, None
 
 
 class _Connecting(torch.autograd.Function):
@@ -74,7 +90,8 @@ class _Exchanging(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Exchanging.apply(grad, ctx.step.transposed(), ctx.device), None, None
+        run = _Exchanging.apply if grad.requires_grad else _exchange
+        return run(grad, ctx.step.transposed(), ctx.device), None, None
 
 
 def _device(piece: Tensor, source: Layout, target: Layout) -> torch.device:
@@ -103,17 +120,17 @@ def _exchange(piece: Tensor, step: Exchange, device: torch.device) -> Tensor:
             return result
     for part, share in zip(target.parts, received.split_with_sizes(target.counts), strict=True):
         if part is not None and target.exact:
-            result[part.index] = share.view(part.shape)
+            result[part.where] = share.view(part.shape)
         elif part is not None:
-            result[part.index] += share.view(part.shape)
+            result[part.where] += share.view(part.shape)
     return result
 
 
 def _pack(piece: Tensor, side: Side, like: Tensor) -> Tensor:
     if side.direct and not piece.is_meta:
-        return piece.resolve_conj().resolve_neg().contiguous().view(-1)
+        return dense(piece).view(-1)
     buffer = like.new_empty(sum(side.counts))
     for part, share in zip(side.parts, buffer.split_with_sizes(side.counts), strict=True):
         if part is not None:
-            share.view(part.shape).copy_(piece[part.index])
+            share.view(part.shape).copy_(piece[part.where])
     return buffer

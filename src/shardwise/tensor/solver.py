@@ -106,6 +106,8 @@ def run(labeller: Labeller, function: Callable[..., Any], operands: Sequence[Any
     result = function(*pieces)
     if isinstance(result, Tensor):
         return plan.result(result, pieces)
+    if result is NotImplemented:  # as an operator answers an operand of a foreign type
+        return result
     return type(result)([plan.result(each, pieces, index) for index, each in enumerate(result)])
 
 
@@ -136,7 +138,7 @@ def equation(text: str, **flags: Any) -> Labeller:
 
 
 class _Operand(NamedTuple):
-    index: int
+    place: int
     layout: Layout
     dims: Dims
 

@@ -32,7 +32,7 @@ def detach(func: Op, input: DTensor) -> DTensor:
 
 @rule("detach_")
 @reads_no_values
-def detach_(func: Op, input: DTensor) -> DTensor:
+def detach_(func: Op, input: DTensor) -> Tensor:
     if not input._local.is_leaf:
         input._local, input._reduced = input._local.detach(), None
     return input.requires_grad_(False)
@@ -45,7 +45,7 @@ def grad(func: Op, input: DTensor) -> DTensor | None:
 
 
 @rule("T.grad= T._grad=")
-def set_grad(func: Op, input: DTensor, value: Tensor | None) -> None:
+def set_grad(func: Op, input: DTensor, value: Any) -> None:
     if value is not None and (value.shape, value.dtype) != (input.shape, input._local.grad_dtype or value.dtype):
         raise RuntimeError("A gradient must have the shape and the dtype of its tensor.")
     leaf = tracked(input)._leaf

@@ -23,8 +23,8 @@ from shardwise.tensor.operands import finished, moved
     "T.long T.int T.short T.char T.byte T.bool resolve_conj resolve_neg"
 )
 def cast(func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    args = tuple(map(_example, args))
-    kwargs = {name: _example(value) for name, value in kwargs.items()}
+    if kwargs or DTensor in map(type, args):
+        args, kwargs = tuple(map(_example, args)), {name: _example(value) for name, value in kwargs.items()}
     if not isinstance(input, DTensor):
         return func(input, *args, **kwargs)
     layout = input._layout

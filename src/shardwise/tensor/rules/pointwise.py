@@ -58,6 +58,8 @@ def _aligned_pieces(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] 
     """The pieces, in the usual case that all tensors have the first argument's layout and no sum is pending."""
     if not args or type(args[0]) is not DTensor or (layout := args[0]._layout).partial:
         return None
+    if len(args) == 1 and not kwargs:
+        return [args[0]._local]
     pieces = []
     for arg in args:
         if type(arg) is DTensor and arg._layout is layout:
@@ -66,9 +68,10 @@ def _aligned_pieces(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] 
             return None
         else:
             pieces.append(arg)
-    for value in kwargs.values():
-        if isinstance(value, Tensor):
-            return None
+    if kwargs:
+        for value in kwargs.values():
+            if isinstance(value, Tensor):
+                return None
     return pieces
 
 
@@ -99,15 +102,13 @@ def _is_linear(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def pointwise(func: Op, /, *args: Any, **kwargs: Any) -> Any:
     pieces = _aligned_pieces(args, kwargs)
     if pieces is not None:
-        result = func(*pieces, **kwargs)
-        if isinstance(result, Tensor):
+        result = func(*pieces, **kwargs) if kwargs else func(*pieces)
+        if type(result) is Tensor:  # not so for frexp, or an operator that declines, which take the general way
             return wrap(result, args[0]._layout.dense) if result is not pieces[0] else args[0]
-        return (
-            result if result is NotImplemented else type(result)([wrap(each, args[0]._layout.dense) for each in result])
-        )
-    pending = [each for each in args if type(each) is DTensor and each._layout.partial]
-    # A sum that has been finished before is used as such, so that it is never reduced again as part of another.
-    linear = bool(pending) and all(each._reduced is None for each in pending) and _is_linear(func, args, kwargs)
+    linear = False
+    if args and type(args[0]) is DTensor and args[0]._layout.partial:
+        # A sum that has been finished before is used as such, so that it is never reduced again as part of another.
+        linear = all(getattr(each, "_reduced", None) is None for each in args) and _is_linear(func, args, kwargs)
     if kwargs:
         return run(broadcasting, _with_keywords(func, args, kwargs), (*args, *kwargs.values()), linear)
     return run(broadcasting, func, args, linear)
