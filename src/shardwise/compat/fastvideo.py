@@ -113,7 +113,7 @@ def all_to_all_4D(x: Tensor, scatter_dim: int = 2, gather_dim: int = 1) -> Tenso
 
 
 def all_gather(x: Tensor, dim: int = 1) -> Tensor:
-    """Joins the ranks' `x` along `dim`. All are taken to use it alike, so backward keeps this rank's slice, unsummed."""
+    """Joins the ranks' `x` along `dim`. Backward keeps this rank's slice of the gradient, without summing."""
     group = _group()
     return x if group is None else _Gathering.apply(x, dim, group)
 

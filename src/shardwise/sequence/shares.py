@@ -25,7 +25,7 @@ class Ring(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """The exchanges that bring this rank its share. All but the mask's are for tensors in (..., tokens, heads, width)."""
+    """The exchanges that bring this rank its share. All but the mask's take (..., tokens, heads, width)."""
 
     query: Exchange | None
     key: Exchange | None

@@ -4,11 +4,10 @@ A plan only decides traffic and memory. The op rules give the one-device result 
 """
 
 import difflib
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -33,6 +32,18 @@ _TEXT_KEYS = ("input_ids", "inputs_embeds", "token_type_ids", "labels", "shift_l
 _WHOLE_KEYS = ("mask", "position_ids")
 
 Choices = Iterator[tuple[Tensor, Placement]]
+Path = tuple[str, ...]
+
+
+class _Feeder(NamedTuple):
+    """A layer that is cut on its outputs."""
+
+    depth: int  # in the model's tree
+    width: int
+    parts: int | None  # the units that are shared out, in an attention layer
+
+    def fits(self, width: int) -> bool:
+        return width == self.width if self.parts is None else not width % self.parts
 
 
 def tensor_plan(model: nn.Module, tp_size: int, plan: Mapping[str, Placement] | None) -> dict[str, Placement]:
@@ -84,59 +95,46 @@ def _vocabulary(model: nn.Module) -> Choices:
 def _layers(model: nn.Module, ranks: int) -> Choices:
     """Pairs layers that are cut on their outputs with the one that takes those in, so that nothing moves in between."""
     projections = list(find_projections(model))
-    siblings: dict[tuple[str, ...], list[Projection]] = {}
+    siblings: dict[Path, list[Projection]] = {}
     for each in projections:
         if each.on_outputs:
             siblings.setdefault(each.path[:-1], []).append(each)
-    feeding: dict[tuple[tuple[str, ...], int], list[tuple[Projection, Shard]]] = {}  # by an ancestor and the width
+    feeders: dict[Path, list[_Feeder]] = {}  # under their parent and their grandparent
     for path, layers in siblings.items():
         parent = model.get_submodule(".".join(path))
         heads = heads_of(parent, layers)
+        parts = None if heads is None else _shared_out(heads, layers, ranks)
         for layer in layers:
-            if (shard := _output_cut(layer, layers, heads, ranks)) is not None:
-                yield layer.module.weight, _on_dim(shard, layer.dim, shard.blocks)
-                if layer.module.bias is not None:
-                    yield layer.module.bias, shard
-                for ancestor in {path, path[:-1]}:
-                    feeding.setdefault((ancestor, layer.width // shard.blocks), []).append((layer, shard))
+            blocks = fused_parts(layer, heads)
+            width = layer.width // blocks
+            if heads and parts and width % (parts * (heads.width or 1)):
+                continue  # fewer key heads than ranks: each rank works them all out, and uses those of its queries
+            yield layer.module.weight, _shard(layer.dim, width, parts, ranks, blocks)
+            if layer.module.bias is not None:
+                yield layer.module.bias, _shard(0, width, parts, ranks, blocks)
+            for ancestor in {path, path[:-1]}:
+                feeders.setdefault(ancestor, []).append(_Feeder(len(path), width, parts))
         for table in parent.children():  # a learned bias for each head, as T5's for relative positions
             if heads and isinstance(table, nn.Embedding) and table.embedding_dim == heads.count:
-                yield table.weight, _in_parts(1, heads.count, _parts(heads, layers, ranks), ranks)
+                yield table.weight, _shard(1, heads.count, parts, ranks)
     for each in projections:
-        if not each.on_outputs:
-            near = feeding.get((each.path[:-1], each.width)) or feeding.get((each.path[:-2], each.width))
-            if near:
-                _, shard = min(near, key=lambda pair: _distance(pair[0], each))
-                yield each.module.weight, _on_dim(shard, each.dim, 1)
+        near = feeders.get(each.path[:-1]) or feeders.get(each.path[:-2], [])
+        fitting = [feeder for feeder in near if feeder.fits(each.width)]
+        if fitting and not each.on_outputs:
+            nearest = min(fitting, key=lambda feeder: feeder.depth)
+            yield each.module.weight, _shard(each.dim, each.width, nearest.parts, ranks)
 
 
-def _output_cut(layer: Projection, siblings: list[Projection], heads: Heads | None, ranks: int) -> Shard | None:
-    blocks = fused_parts(layer, heads)
-    width = layer.width // blocks
-    if heads is None:
-        return Shard(0, blocks=blocks)
-    parts = _parts(heads, siblings, ranks)
-    if width % (parts * (heads.width or 1)):
-        return None  # fewer key heads than ranks: each rank works them all out, and uses those of its queries
-    return _on_dim(_in_parts(0, width, parts, ranks), 0, blocks)
-
-
-def _parts(heads: Heads, layers: list[Projection], ranks: int) -> int:
-    """What is shared out: the key heads with their queries, or single query heads if those are too few."""
+def _shared_out(heads: Heads, layers: list[Projection], ranks: int) -> int:
+    """How many units an attention layer has to give: key heads with their queries, or if too few, query heads."""
     groups = head_groups(heads, layers)
     return groups if groups >= ranks else heads.count
 
 
-def _in_parts(dim: int, length: int, parts: int, ranks: int) -> Shard:
-    return Shard(dim, even_sizes(parts, ranks), unit=length // parts)
-
-
-def _on_dim(shard: Shard, dim: int, blocks: int) -> Shard:
-    return Shard(dim, shard.sizes, blocks=blocks, unit=shard.unit)
-
-
-def _distance(one: Projection, other: Projection) -> int:
-    return len(one.path) + len(other.path) - 2 * len(os.path.commonprefix([one.path, other.path]))
+def _shard(dim: int, length: int, parts: int | None, ranks: int, blocks: int = 1) -> Shard:
+    if parts is None:
+        return Shard(dim, blocks=blocks)
+    return Shard(dim, even_sizes(parts, ranks), blocks=blocks, unit=length // parts)
 
 
 def sequence_dims(batch: Mapping[str, Any], seq_dims: Mapping[str, int | None] | None) -> dict[str, int]:
