@@ -1,5 +1,7 @@
-"""Training on a mesh: `parallelize` and the model that it returns."""
+"""Training on a mesh: `parallelize` and the model that it returns, checkpoints, and `check`."""
 
+from shardwise.training.check import check
+from shardwise.training.checkpoints import load, save
 from shardwise.training.takeover import parallelize
 
-__all__ = ["parallelize"]
+__all__ = ["check", "load", "parallelize", "save"]

@@ -1,0 +1,97 @@
+"""Saves a checkpoint: every rank writes a file of its own, and then the first one commits the manifest."""
+
+import contextlib
+import secrets
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch.pytree import tree_leaves
+from shardwise.training.agreement import is_first, together
+from shardwise.training.checkpoints.generators import fingerprint, generator_states
+from shardwise.training.checkpoints.holdings import Holdings, holdings_of
+from shardwise.training.checkpoints.manifest import Manifest, check_size, claimed, commit, data_file
+from shardwise.training.checkpoints.optimizers import Optimizers, listed, merged_optimizer, store_optimizer
+from shardwise.training.checkpoints.pieces import Outgoing, merged_records
+from shardwise.training.checkpoints.values import encode
+from shardwise.training.tensor_files import in_file_order, write_tensors
+
+
+@torch.no_grad()
+def save(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = None, extra: Any = None) -> None:
+    """Saves weights, buffers, optimizer state and settings, random state and `extra`, for `load` on any mesh.
+
+    Every rank of the model's mesh must call it, with a folder that all of them see. An earlier checkpoint there is
+    replaced atomically, and other files are left alone. A plain model is saved by the calling rank alone.
+
+    Args:
+        optimizer: This rank's optimizer, or a list of them.
+        extra: JSON data, such as the step and the position in the data. The first rank's is saved.
+    """
+    holdings, folder = holdings_of(model), Path(folder)
+    group, doing = holdings.group, f"save a checkpoint to {folder}"
+    index = 0 if group is None else group.index
+    outgoing, generators = Outgoing(index), generator_states()
+    part: Manifest = {}
+
+    with contextlib.ExitStack() as claim:
+
+        def prepare() -> Any:
+            part.update(_describe(holdings, optimizer, extra, outgoing))
+            if is_first(group):
+                # A plain model may be saved by every rank at once. They then take turns.
+                claim.enter_context(claimed(folder, wait=group is None))
+            states = [fingerprint(each) for each in tree_leaves(generators) if isinstance(each, Tensor)]
+            return {"token": secrets.token_hex(8), "states": states}
+
+        prepared = together(group, doing, prepare)
+        written = {state for earlier in prepared[:index] for state in earlier["states"]}
+
+        def store_state(_: str, state: Tensor) -> Any:
+            key = fingerprint(state)
+            return {"$tensor": key} if key in outgoing.records else outgoing.add(key, state, key not in written)
+
+        def write() -> Manifest:
+            part["random"] = encode(generators, "random", store_state)
+            path, boxes = folder / data_file(prepared[0]["token"], index), in_file_order(outgoing.boxes)
+            checksum = write_tensors(path, boxes, boxes.values())
+            file = {"name": path.name, "bytes": path.stat().st_size, "sha256": checksum}
+            return {**part, "file": file, "tensors": outgoing.records}
+
+        parts = together(group, doing, write)
+
+        def finish() -> None:
+            if is_first(group):
+                for each in parts:
+                    check_size(folder, each["file"])  # hosts that do not share the folder show here
+                commit(folder, _merged(parts))
+                claim.close()  # so that the folder is tidy and free by the time that any rank returns
+
+        together(group, doing, finish)
+
+
+def _describe(holdings: Holdings, optimizers: Optimizers, extra: Any, outgoing: Outgoing) -> Manifest:
+    part = {"extra": encode(extra, "extra"), **holdings.store(outgoing)}
+    records = [
+        None if each is None else store_optimizer(each, number, holdings, outgoing)
+        for number, each in enumerate(listed(optimizers))
+    ]
+    return {**part, "optimizers": records} if holdings.leads else {}
+
+
+def _merged(parts: list[Manifest]) -> Manifest:
+    stages = [part for part in parts if "model" in part]
+    if len({len(stage["optimizers"]) for stage in stages}) > 1:
+        raise ValueError("The ranks passed different numbers of optimizers. Put None in the list where one has none.")
+    return {
+        "files": [part["file"] for part in parts],
+        "extra": parts[0]["extra"],
+        "model": {name: key for stage in stages for name, key in stage["model"].items()},
+        "modules": {name: state for stage in stages for name, state in stage["modules"].items()},
+        "optimizers": [merged_optimizer(each) for each in zip(*(stage["optimizers"] for stage in stages), strict=True)],
+        "random": [part["random"] for part in parts],
+        "tensors": merged_records(part["tensors"] for part in parts),
+    }
