@@ -27,8 +27,8 @@ def name_of(op):
 
 def is_deterministic(op):
     seeded = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
-    random_without_dropout = seeded and "attention" not in op.name
-    return not (random_without_dropout or op.has_nondeterministic_output or "empty" in op.name)
+    is_random = seeded and "scaled_dot_product" not in op.name
+    return not (is_random or op.has_nondeterministic_output or "empty" in op.name)
 
 
 def deterministic_ops():
@@ -181,8 +181,8 @@ def _placer(case, mesh):
         piece = sharded[-1].to_local()
         for placement, position in zip(placements, mesh.get_coordinate(), strict=True):
             if placement.is_partial():  # the terms 2x, -x and 0 add up exactly
-                factors = [(2, -1, 0)[min(position, 2)], int(position == 0)]
-                piece = torch.where(piece.isfinite(), piece * factors[0], piece if factors[1] else 0)
+                term = (piece + piece, -piece, torch.zeros_like(piece))[min(position, 2)]
+                piece = torch.where((piece + piece).isfinite(), term, piece if position == 0 else 0)
         return sw.DTensor.from_local(piece, mesh, placements)
 
     return place

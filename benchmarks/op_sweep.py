@@ -6,6 +6,7 @@ It fails if shardwise is wrong or hangs on any op, or misses its targets. See do
 import collections
 import functools
 import multiprocessing
+import random
 import sys
 import tempfile
 import warnings
@@ -51,8 +52,9 @@ def work(rank, make_judge, ops, variants, options, store, pipe):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     judge = make_judge(rank, store)
+    dtypes = [getattr(torch, options.dtype)] if options.dtype else op_cases.DTYPES
     for op in ops:
-        cases = op_cases.cases_of(op, options.samples, variants, options.seed)
+        cases = op_cases.cases_of(op, options.samples, variants, options.seed, dtypes)
         result = op_cases.worst([judge(case, expected) for case, expected in cases])
         if rank == 0:
             pipe.send(result)
@@ -106,20 +108,24 @@ def main():
     options = parser(__doc__)
     options.add_argument("names", nargs="*", help="sweep only these ops")
     options.add_argument("--samples", type=int, default=5, help="the most samples of each op")
+    options.add_argument("--share", type=float, default=1, help="sweep only this share of the ops, chosen by the seed")
+    options.add_argument("--dtype", help="use this dtype, such as int64, in place of the most precise one")
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--timeout", type=float, default=60, help="seconds after which an op counts as hanging")
     options.add_argument("--parts", default="standard,variants,dtensor", help="which of the three sweeps to run")
     options.add_argument("--verbose", action="store_true", help="give the reason for each failure")
     options = options.parse_args()
     ops = [op for op in op_cases.deterministic_ops() if not options.names or op_cases.name_of(op) in options.names]
+    pick = random.Random(options.seed)
+    ops = [op for op in ops if pick.random() < options.share]
 
     rows = []
     for part, title, variants in [("standard", "shardwise", STANDARD), ("variants", "shardwise, variants", VARIANTS)]:
         if part in options.parts:
             rows.append(counted(title, sweep(shardwise_judge, 1, ops, variants, options), options.verbose))
     failed = any(row["wrong"] or row["hanging"] or row["right"] < SHARE_RIGHT * row["ops"] for row in rows)
-    if "standard" in options.parts and not options.names:
-        failed |= rows[0]["without fallback"] < RIGHT_WITHOUT_FALLBACK
+    if "standard" in options.parts and not options.names and not options.dtype:
+        failed |= rows[0]["without fallback"] < RIGHT_WITHOUT_FALLBACK * options.share
     if "dtensor" in options.parts:
         judges = {ranks: functools.partial(dtensor_judge, ranks=ranks) for ranks in (2, 3)}
         two, three = (sweep(judge, ranks, ops, STANDARD, options) for ranks, judge in judges.items())

@@ -64,30 +64,29 @@ def _promoting(func: Op) -> Op:
     return lambda input, dim, half_to_float: func(input, dim, torch.float32 if half_to_float else None)
 
 
-def _class_loss(func: Op) -> Op:
-    def call(
-        input: Tensor,
-        target: Tensor,
-        weight: Any = None,
-        reduction: int = 1,
-        ignore_index: int = -100,
-        *rest: Any,
-        **named: Any,
-    ) -> Tensor:
-        return func(input, target, weight, None, ignore_index, None, REDUCTIONS[reduction], *rest, **named)
-
-    return call
+def _class_loss(
+    func: Op,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    smoothing = {"label_smoothing": label_smoothing} if label_smoothing else {}
+    return func(input, target, weight, ignore_index=ignore_index, reduction=REDUCTIONS[reduction], **smoothing)
 
 
 _SPELLED_OUT: dict[str, Op] = {
-    "cross_entropy_loss": _class_loss(functional.cross_entropy),
-    "nll_loss": _class_loss(functional.nll_loss),
-    "nll_loss_nd": _class_loss(functional.nll_loss),
+    "cross_entropy_loss": functools.partial(_class_loss, functional.cross_entropy),
+    "nll_loss": functools.partial(_class_loss, functional.nll_loss),
+    "nll_loss_nd": functools.partial(_class_loss, functional.nll_loss),
     "slice": _slice,
     "index": _index,
     "index_put_": _index_put_,
     "index_put": lambda input, *args, **kwargs: _index_put_(input.clone(), *args, **kwargs),
     "alias": lambda input: input.view(input.shape),
+    "copy": lambda input, src, non_blocking=False: input.clone().copy_(src),
     "lift_fresh_copy": torch.clone,
     "to": _to,
     "to_copy": functools.partial(_to, copy=True),

@@ -95,6 +95,9 @@ def _einsum(shapes: Shapes, text: str) -> Labels:
 @rule("torch.einsum")
 def einsum(func: Op, text: str, *operands: Any) -> Any:
     operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+    left, _, right = text.replace("...", "").replace(" ", "").partition("->")
+    if len(operands) == 1 and set(left) == set(right) and len(left) > len(right):
+        return fallback(func, text, *operands)  # a diagonal, which is a view
     return run(_einsum, lambda *pieces: func(text, *pieces), operands, text)
 
 

@@ -76,9 +76,8 @@ def _first(input: DTensor, dims: Dims, keepdim: bool, side: str) -> tuple[DTenso
     best = _best(piece, layout, dims, side)
     positions = piece.new_zeros((), dtype=torch.long)
     for dim in dims:
-        positions = positions * layout.shape[dim] + layout.positions(dim, piece.device).view(
-            -1, *[1] * (piece.ndim - dim - 1)
-        )
+        along = layout.positions(dim, piece.device)
+        positions = positions * layout.shape[dim] + along.view(len(along), *[1] * (piece.ndim - dim - 1))
     first = _best(torch.where(_ties(piece, best), positions, input.numel()), layout, dims, "min")
     if piece.requires_grad and torch.is_grad_enabled():
         best = _Picking.apply(piece, best, (positions == first).expand(piece.shape), layout, dims)

@@ -54,18 +54,27 @@ def _count(input: Tensor, dims: Dims) -> int:
 def total(func: Op, input: DTensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
     name = func.__name__
     if input._layout.partial and (name == "nansum" or dtype or input._reduced or not input.is_floating_point()):
-        input = finished(input)
+        input = finished(input)  # the op is not linear, or the sum is known already
     dims, piece = reduced_dims(input, dim), input._local
     layout = reduced_layout(input._layout, dims, keepdim, True)
     if len(layout.partial) == len(input._layout.partial):
         return result_of(func(piece, dims, keepdim, dtype=dtype), layout)
-    if name == "mean" and not ((dtype or piece.dtype).is_floating_point or (dtype or piece.dtype).is_complex):
-        raise RuntimeError("mean() takes floating-point or complex values. Cast the input, or give a dtype.")
     piece = piece.to(dtype or piece.dtype)
-    half = piece.dtype if wide(piece.dtype) != piece.dtype else None
-    terms = (torch.nansum if name == "nansum" else torch.sum)(piece, dims, keepdim, dtype=wide(half) if half else dtype)
+    if name == "mean" and not (piece.is_floating_point() or piece.is_complex()):
+        raise RuntimeError("mean() takes floating-point or complex values. Cast the input, or give a dtype.")
+    is_half = wide(piece.dtype) != piece.dtype  # then the terms are rounded only once they are summed
+    add_up = torch.nansum if name == "nansum" else torch.sum
+    terms = add_up(piece, dims, keepdim, dtype=wide(piece.dtype) if is_half else dtype)
     result = result_of(terms / _count(input, dims) if name == "mean" else terms, layout)
-    return result.to(half) if half else result
+    return result.to(piece.dtype) if is_half else result
+
+
+@rule("T.sum_to_size")
+def sum_to_size(func: Op, input: DTensor, *sizes: Any) -> Any:
+    shape = func(input._layout.stand_in(), *sizes).shape
+    padded = (1,) * (input.ndim - len(shape)) + tuple(shape)
+    dims = [dim for dim, length in enumerate(padded) if length != input.shape[dim]]
+    return (input.sum(dims, True) if dims else input).view(shape)
 
 
 @rule("count_nonzero")
@@ -139,6 +148,11 @@ def vector_norm(
         return x.abs().amax(dims, keepdim) if ord > 0 else x.abs().amin(dims, keepdim)
     norms = in_two_steps(x, dims, keepdim, lambda piece, dims: func(piece, ord, dims, True, dtype=wide(piece.dtype)))
     return norms.to(x.dtype.to_real())
+
+
+@rule("dist")
+def dist(func: Op, input: Tensor, other: Tensor, p: float = 2) -> Any:
+    return torch.linalg.vector_norm(input - other, p)
 
 
 @rule("linalg.norm")

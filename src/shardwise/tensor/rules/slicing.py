@@ -16,6 +16,7 @@ from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.layout import CACHE_SIZE, Layout
+from shardwise.tensor.operands import lifted, mesh_of
 from shardwise.tensor.reshaping import sliced
 from shardwise.tensor.rules.view import frozen, view_in, view_of
 
@@ -96,14 +97,14 @@ def _splitting(func: Op, layout: Layout, how: Any, dim: int) -> tuple[Layout, li
     ranges = [range(*pair) for pair in itertools.pairwise(edges)]
     source = layout if all(sliced(layout, dim, places) for places in ranges) else simply_cut(layout, dim)
     cuts = [sliced(source, dim, places)[0] for places in ranges]  # type: ignore[index]
-    return source, [
-        source.with_cut(dim, cut, part.shape[dim]).like(part) for cut, part in zip(cuts, parts, strict=True)
-    ]
+    targets = [source.with_cut(dim, cut, part.shape[dim]).like(part) for cut, part in zip(cuts, parts, strict=True)]
+    return source, targets
 
 
 @rule("split split_with_sizes chunk tensor_split unsafe_split unsafe_chunk")
 def split(func: Op, input: Tensor, *args: Any, dim: int = 0, **named: Any) -> Any:
-    how, dim = frozen((*args, *named.values(), dim)[:2])
+    given = (*args, *named.values(), dim)  # each op has its own name for the sizes, and the dim may follow by position
+    how, dim = frozen(given[:2])
     if not isinstance(input, DTensor):
         return func(input, how, dim)
     plan = _splitting(func, input._layout, how, dim)
@@ -124,3 +125,45 @@ def split_named(func: Op, input: DTensor, sections: Any) -> Any:
 @rule("unbind")
 def unbind(func: Op, input: DTensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(part.squeeze(dim) for part in input.split(1, dim)) if input.size(dim) else ()
+
+
+@rule("T.unfold")
+def unfold(func: Op, input: DTensor, dimension: int, size: int, step: int) -> DTensor:
+    """Windows overlap, so their dim must be whole."""
+    layout = input._layout
+    result = func(layout.stand_in(), dimension, size, step)
+    if not input.ndim or layout.axes(dimension):
+        return fallback(func, input, dimension, size, step)
+    cuts = [() if dim == dimension % input.ndim else cut for dim, cut in enumerate(layout.cuts)]
+    target = Layout(layout.mesh, result.shape, (*cuts, ()), layout.partial).like(result)
+    return view_of(input, func(input._local, dimension, size, step), target)
+
+
+def _with_part_replaced(input: Tensor, src: Tensor, dim: int, entry: Any) -> Tensor:
+    result = lifted(input, mesh_of([input, src])).clone()
+    part = result[(*[slice(None)] * wrapped_dim(dim, input.ndim), entry)]
+    if part.shape != src.shape:
+        raise RuntimeError(f"src has shape {list(src.shape)}, but the part that it replaces has {list(part.shape)}.")
+    part.copy_(src)
+    return result
+
+
+@rule("select_scatter")
+def select_scatter(func: Op, input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    return _with_part_replaced(input, src, dim, index)
+
+
+@rule("slice_scatter")
+def slice_scatter(
+    func: Op, input: Tensor, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
+    return _with_part_replaced(input, src, dim, slice(start, end, step))
+
+
+@rule(
+    "narrow_copy select_copy expand_copy permute_copy squeeze_copy unsqueeze_copy transpose_copy t_copy unfold_copy "
+    "diagonal_copy"
+)
+def copy_of_view(func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    view = getattr(input, func.__name__.removesuffix("_copy"))(*args, **kwargs)
+    return view.clone(memory_format=torch.contiguous_format)
