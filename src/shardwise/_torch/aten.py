@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
-native = torch._C._nn
+_CORE: Any = torch._C
+
+native = _CORE._nn
 """The C++ functions that `torch.nn.functional` calls."""
 
-_PLACES = (torch._C._VariableFunctions, native, torch._C._linalg, torch._C._special, torch._C._fft, torch.Tensor)
+_PLACES = (_CORE._VariableFunctions, native, _CORE._linalg, _CORE._special, _CORE._fft, torch.Tensor)
 
 ALIASES = {
     "_assert_tensor_metadata": "assert_metadata",

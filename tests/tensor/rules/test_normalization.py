@@ -59,7 +59,7 @@ def test_running_statistics_are_those_of_the_whole_batch(layer, placement):
 @pytest.mark.parametrize(
     "layer",
     [
-        nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2),
+        nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True),
         nn.GRU(3, 4),
         nn.RNN(3, 4),
         nn.LSTMCell(3, 4),

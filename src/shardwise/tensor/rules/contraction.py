@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardwise.tensor.dispatch import Op, rule
@@ -26,8 +27,14 @@ def _matmul(shapes: Shapes) -> Labels:
     return Labels(inputs, [(*batch, *rows, *columns)])
 
 
+def _is_sparse(operand: Tensor) -> bool:
+    return type(operand) is Tensor and operand.layout != torch.strided
+
+
 @rule("matmul mm bmm mv linalg.matmul T.__matmul__")
 def matmul(func: Op, input: Tensor, other: Tensor) -> Any:
+    if _is_sparse(input) or _is_sparse(other):
+        return fallback(func, input, other)
     return run(_matmul, func, (input, other))
 
 
@@ -89,7 +96,7 @@ def _einsum(shapes: Shapes, text: str) -> Labels:
     def whole(dims: Dims | None) -> Dims:
         return tuple(None if label in repeated else label for label in dims or ())
 
-    return Labels([whole(dims) for dims in labels.inputs], [whole(labels.outputs[0])])
+    return Labels([whole(dims) for dims in labels.inputs], [whole(labels.outputs[0])], linear=len(shapes) == 1)
 
 
 @rule("torch.einsum")

@@ -113,7 +113,7 @@ def extreme_with_position(func: Op, input: Any, dim: Any = None, keepdim: bool =
 
 
 @rule("argmax argmin")
-def position(func: Op, input: DTensor, dim: Any = None, keepdim: bool = False) -> DTensor:
+def position(func: Op, input: Any, dim: Any = None, keepdim: bool = False) -> DTensor:
     input = finished(input).detach()
     dims = reduced_dims(input, dim)
     if input._layout.axes(*dims):

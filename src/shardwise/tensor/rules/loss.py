@@ -1,11 +1,12 @@
 """Losses. Each is worked out element by element on the pieces, and a mean divides by the count over all ranks."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,8 @@ REDUCTIONS = ("none", "mean", "sum")
 """In the order by which PyTorch's C++ functions number them."""
 
 
-class SeenLoss(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class SeenLoss:
     result: DTensor
     reduction: str
     count: Tensor | int  # what a mean divides by, or would: a plain 0-dim tensor or a number, the same on every rank

@@ -32,11 +32,11 @@ def _selection(input: Tensor, dim: int, mask: Tensor) -> _Selection:
     mesh = mesh_of([input, mask])
     if mesh._coordinate is None:
         raise ShardwiseError("A mask's result has a size that only the ranks of the mesh know. Check get_coordinate().")
-    flat = lifted(input, mesh).flatten(dim, dim + mask.ndim - 1)
-    flags = lifted(mask, mesh).flatten()
-    layout = flat._layout  # type: ignore[attr-defined]
+    flat: Any = lifted(input, mesh).flatten(dim, dim + mask.ndim - 1)
+    flags: Any = lifted(mask, mesh).flatten()
+    layout = flat._layout
     if not layout.homes and not layout.partial:
-        layout = layout.with_cut(dim, flags._layout.cuts[0])  # type: ignore[attr-defined]
+        layout = layout.with_cut(dim, flags._layout.cuts[0])
     if layout.cuts[dim] and not is_simple(layout.shape[dim], layout.cuts[dim]):
         layout = simply_cut(layout, dim)
     cut = layout.cuts[dim]

@@ -134,9 +134,7 @@ def prod(func: Op, input: DTensor, dim: Any = None, keepdim: bool = False, *, dt
 
 
 @rule("linalg.vector_norm")
-def vector_norm(
-    func: Op, x: DTensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
-) -> Any:
+def vector_norm(func: Op, x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     x = finished(x)
     dims = reduced_dims(x, dim)
     if not x._layout.axes(*dims):
@@ -167,7 +165,7 @@ def norm(
 
 
 @rule("logsumexp special.logsumexp")
-def logsumexp(func: Op, input: DTensor, dim: Any, keepdim: bool = False) -> Any:
+def logsumexp(func: Op, input: Any, dim: Any, keepdim: bool = False) -> Any:
     input = finished(input)
     dims = reduced_dims(input, dim)
     if not input._layout.axes(*dims):
@@ -190,12 +188,13 @@ def spread(
     dims = reduced_dims(input, dim)
     if not input._layout.axes(*dims) and input._local.numel():
         return locally(func(input._local, dims or None, correction=correction, keepdim=keepdim), input, dims, keepdim)
-    values = input.to(wide(input.dtype))
+    values: Any = input.to(wide(input.dtype))
     mean = finished(values.mean(dims, True))
     freedom = max(_count(input, dims) - correction, 0)
     if func.__name__.startswith("std"):  # the norm's gradient is 0 at 0, as std's is
         result = torch.linalg.vector_norm(values - mean, 2, dims, keepdim) / math.sqrt(freedom)
     else:
-        result = (values - mean).abs().square().sum(dims, keepdim) / freedom
+        distances = (values - mean).abs() if values.is_complex() else values - mean
+        result = distances.square().sum(dims, keepdim) / freedom
     result = result.to(input.dtype.to_real())
     return (result, (mean if keepdim else mean.squeeze(dims)).to(input.dtype)) if "mean" in func.__name__ else result

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.tensor.cuts import axes_of, simple_cut
+from shardwise.errors import ShardwiseError
+from shardwise.tensor.cuts import Cut, axes_of, simple_cut
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
@@ -39,7 +40,8 @@ def _indexing(layout: Layout, entries: tuple[Entry, ...]) -> tuple[Layout, tuple
     """
     index = [slice(*entry) if isinstance(entry, tuple) else entry for entry in entries]
     final = layout.stand_in()[tuple(index)].shape
-    source, local, cuts, dim = layout, list(index), [], 0
+    source, local, dim = layout, list(index), 0
+    cuts: list[Cut] = []
     for place, entry in enumerate(index):
         if entry is None:
             cuts.append(())
@@ -58,7 +60,7 @@ def _indexing(layout: Layout, entries: tuple[Entry, ...]) -> tuple[Layout, tuple
     return source, tuple(local), target.like(result), final
 
 
-def basic_index(input: DTensor, entries: tuple[Entry, ...]) -> DTensor:
+def basic_index(input: DTensor, entries: tuple[Entry, ...]) -> Any:
     source, index, target, shape = _indexing(input._layout, entries)
     input = view_in(input, source)
     result = view_of(input, input._local[index], target)
@@ -137,6 +139,19 @@ def unfold(func: Op, input: DTensor, dimension: int, size: int, step: int) -> DT
     cuts = [() if dim == dimension % input.ndim else cut for dim, cut in enumerate(layout.cuts)]
     target = Layout(layout.mesh, result.shape, (*cuts, ()), layout.partial).like(result)
     return view_of(input, func(input._local, dimension, size, step), target)
+
+
+@rule("as_strided as_strided_ as_strided_copy as_strided_scatter")
+def as_strided(func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """A gathered copy has the one-device strides, but nothing of the storage before it or between its elements."""
+    offset = args[3 if "scatter" in func.__name__ else 2 :]
+    absolute = any(each is not None for each in (*offset, kwargs.get("storage_offset")))
+    if isinstance(input, DTensor) and (absolute or input._layout.dense is not input._layout):
+        raise ShardwiseError(
+            f"{func.__name__} cannot take a storage_offset, or a view with gaps, since a DTensor has no one storage. "
+            "Slice a .contiguous() tensor to where the window starts, or use unfold or .full_tensor()."
+        )
+    return fallback(func, input, *args, **kwargs)
 
 
 def _with_part_replaced(input: Tensor, src: Tensor, dim: int, entry: Any) -> Tensor:
