@@ -201,3 +201,7 @@ def test_a_pending_sum_is_reduced_once_until_it_changes():
         return *results, pending.sin()
 
     assert_matches(program, [X, W], [Shard(1), Shard(0)], ops=["all_reduce"] * 4)
+
+
+def test_an_empty_piece_does_not_make_a_gradient_that_the_other_ranks_lack():
+    assert_matches(lambda x, w: torch.linalg.vector_norm(x * w, 0, 1), [X[:2], W[0]], [Shard(0), Replicate()])

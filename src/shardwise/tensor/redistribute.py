@@ -75,10 +75,13 @@ class _Connecting(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: Tensor, *inputs: Tensor) -> Tensor:
         ctx.likes = [(each.shape, each.dtype, each.device) for each in inputs]
+        ctx.set_materialize_grads(False)
         return result.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:  # the other ranks' inputs get none either
+            return (None,) * (1 + len(ctx.likes))
         return grad, *(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype, device in ctx.likes)
 
 

@@ -161,7 +161,7 @@ def native_dropout(func: Op, input: DTensor, p: float, train: bool | None) -> An
 
 @rule(
     "multinomial poisson binomial rrelu rrelu_ torch._standard_gamma torch._sample_dirichlet torch.svd_lowrank "
-    "torch.pca_lowrank torch.lobpcg torch.lstm torch.gru torch.rnn_tanh torch.rnn_relu F.fractional_max_pool2d "
+    "torch.pca_lowrank torch.lobpcg F.fractional_max_pool2d "
     "F.fractional_max_pool3d F.fractional_max_pool2d_with_indices F.fractional_max_pool3d_with_indices"
 )
 def with_agreed_seed(func: Op, /, *args: Any, generator: Generator = None, **kwargs: Any) -> Any:
