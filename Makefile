@@ -3,6 +3,7 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+BENCHMARKS ?= collectives ops steps schedules scaling fsdp_memory sequence_memory
 
 .PHONY: run test lint bench op-sweep soak sanitize backend-suite test-latest-torch
 
@@ -17,6 +18,27 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(READY)
+	for name in $(BENCHMARKS); do \
+		timeout -s KILL 3600 $(BIN)/python benchmarks/$$name.py --json build/bench/$$name.json || exit 1; \
+	done
+	$(BIN)/python benchmarks/plot.py build/bench docs/images/performance.svg
+
+op-sweep: $(READY)
+	timeout -s KILL 7200 $(BIN)/python benchmarks/op_sweep.py
+
+soak: $(READY)
+	timeout -s KILL 3600 $(BIN)/python scripts/soak.py
+
+sanitize: $(READY)
+	scripts/sanitize.sh $(BIN)/python
+
+backend-suite: $(READY)
+	timeout -s KILL 7200 $(BIN)/python scripts/backend_suite.py
+
+test-latest-torch:
+	$(MAKE) test TORCH=2.14.1 VENV=.venv-latest
 
 $(READY): pyproject.toml setup.py $(wildcard src/shardwise/*/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

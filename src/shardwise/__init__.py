@@ -1,27 +1,61 @@
 """Write PyTorch for one device, say how it is cut, and get the one-device answer."""
 
-import importlib
-from typing import Any
-
-from shardwise import sequence as sequence  # teaches attention to cross a cut length
+from shardwise import collectives, pipelining, sequence
+from shardwise.errors import CheckpointError, CollectiveError, FallbackWarning, RankError, ShardwiseError
+from shardwise.mesh import DeviceMesh, make_mesh
+from shardwise.runtime import init, launch, rank, record, simulate, world_size
+from shardwise.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    empty,
+    full,
+    local_map,
+    ones,
+    rand,
+    randn,
+    register_rule,
+    zeros,
+)
+from shardwise.training import check, load, parallelize, save
 from shardwise.transport import backend as _backend
 
 _backend.register()
 
-_HOMES = {
-    "errors": "ShardwiseError CollectiveError RankError CheckpointError FallbackWarning",
-    "runtime": "launch simulate init rank world_size record",
-    "mesh": "DeviceMesh make_mesh",
-    "tensor": "DTensor Shard Replicate Partial distribute_tensor zeros ones empty rand randn full local_map "
+__all__ = [
+    "CheckpointError",
+    "CollectiveError",
+    "DTensor",
+    "DeviceMesh",
+    "FallbackWarning",
+    "Partial",
+    "RankError",
+    "Replicate",
+    "Shard",
+    "ShardwiseError",
+    "check",
+    "collectives",
+    "distribute_tensor",
+    "empty",
+    "full",
+    "init",
+    "launch",
+    "load",
+    "local_map",
+    "make_mesh",
+    "ones",
+    "parallelize",
+    "pipelining",
+    "rand",
+    "randn",
+    "rank",
+    "record",
     "register_rule",
-    "training": "parallelize save load check",
-}
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(importlib.import_module(f"shardwise.{home}"), name)
-    if name in ("collectives", "pipelining", "sequence", "compat"):
-        return importlib.import_module(f"shardwise.{name}")
-    raise AttributeError(name)
+    "save",
+    "sequence",
+    "simulate",
+    "world_size",
+    "zeros",
+]
