@@ -29,6 +29,7 @@ def on_every_rank(error, message, action, model, mesh="pp=2"):
         ("pp=2", {"schedule": "zbv"}, "4 stages, but the model has only 3 blocks"),
         ("pp=2", {"schedule": make_schedule("1f1b", 3, 4)}, "for 3 ranks, but the mesh has pp=2"),
         ("pp=2", {"schedule": make_schedule("1f1b", 2, 4), "microbatches": 2}, "has 4 microbatches"),
+        ("dp=2", {"compute_dtype": torch.int8}, "must be a floating dtype"),
         ("pp=2", {"microbatches": 0}, "positive integer"),
         ("pp=2", {"cuts": ["layers.7"]}, "not a block. The blocks are layers.0, layers.1, layers.2"),
         ("pp=2", {"cuts": ["layers.1", "layers.2"]}, "makes 3 stages, but the mesh and the schedule have 2"),

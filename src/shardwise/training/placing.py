@@ -15,10 +15,9 @@ from shardwise.tensor.dtensor import wrap
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.placements import Placement, Replicate, to_layout
 from shardwise.tensor.redistribute import move
+from shardwise.training.loading import Reader
 from shardwise.training.sharded_weights import fsdp_placement
 from shardwise.training.state import Entry, State
-
-Reader = Callable[[Entry, Layout | None], Tensor]
 
 _REPLACED = "_shardwise_replaced"
 
@@ -39,7 +38,7 @@ def choose_placements(state: State, plan: Mapping[str, Placement]) -> None:
 
 @torch.no_grad()
 def place_weights(state: State, read: Reader | None, stage_is_running: Callable[[], bool]) -> None:
-    """Without `read` the values are the first rank's, so that replicas start equal however the ranks were seeded."""
+    """What is not read is the first rank's, so that replicas start equal however the ranks were seeded."""
     _watch_optimizers()
     incomplete: dict[nn.Module, str] = {}
     for entry in state.entries:
@@ -49,12 +48,16 @@ def place_weights(state: State, read: Reader | None, stage_is_running: Callable[
             vars(old)[_REPLACED] = entry.names[0]
         entry.held = not entry.is_parameter or state.pipeline.index in entry.holders
         layout = to_layout(state.compute_mesh, entry.shape, entry.placements) if entry.is_parameter else None
-        whole = _first_ranks(state, entry, old) if read is None else None
+        whole = _first_ranks(state, entry, old) if read is None or read.keeps(entry) else None
         if not entry.held:
             _stand_in(entry, state.device)
             incomplete |= {module: name for (module, _), name in zip(entry.slots, entry.names, strict=True)}
             continue
-        new = _piece(whole, layout) if read is None else read(entry, layout).to(state.device)
+        if whole is None:
+            assert read is not None
+            new = read(entry, layout).to(state.device)
+        else:
+            new = _piece(whole, layout)
         if layout is not None:
             new = nn.Parameter(wrap(new, layout), requires_grad=old.requires_grad)
             vars(new).update(attributes)
@@ -99,7 +102,7 @@ def _first_ranks(state: State, entry: Entry, tensor: Tensor) -> Tensor:
     return whole
 
 
-def _piece(whole: Any, layout: Layout | None) -> Tensor:
+def _piece(whole: Tensor, layout: Layout | None) -> Tensor:
     if layout is None or layout.is_whole:
         return whole
     return move(whole, Layout(layout.mesh, layout.shape), layout).clone(memory_format=torch.contiguous_format)

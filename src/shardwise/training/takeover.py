@@ -21,7 +21,7 @@ from shardwise.training.clipping import clip_grad_norm
 from shardwise.training.division import Division, PipeStages, Undivided
 from shardwise.training.placing import choose_placements, place_weights
 from shardwise.training.plans import attention_method, tensor_plan
-from shardwise.training.sharded_weights import ShardedWeights
+from shardwise.training.sharded_weights import ShardedWeights, check_weight_options
 from shardwise.training.stages import Stages
 from shardwise.training.state import STATE_ATTRIBUTE, State, list_entries
 from shardwise.training.steps import Steps
@@ -66,12 +66,13 @@ def parallelize(
     _check_model(model, weights)
     sizes = _axis_sizes(mesh)
     order = _schedule_for(schedule, sizes["pp"], microbatches)
+    check_weight_options(compute_dtype, recompute)
     with attention_method(attention):  # refuses an unknown name
         pass
     state = _new_state(model, mesh, sizes)
+    read = None if weights is None else loading.reader(model, state.entries, weights)
     has_plan = sizes["tp"] > 1 or (plan is not None and "tp" in (mesh.mesh_dim_names or ()))
     choose_placements(state, tensor_plan(model, sizes["tp"], plan) if has_plan else {})
-    read = None if weights is None else loading.reader(model, state.entries, weights)
     division = _divide(state, order, cuts, sample)
 
     # Nothing above changes the model or communicates, so a mistake leaves it as it was, on every rank.
