@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -48,6 +49,14 @@ def test_each_rank_gets_its_frames_of_its_groups_samples(ranks, sp_size):
 def test_one_rank_gets_its_inputs_back():
     batch = loaded(0)
     assert all(a is b for a, b in zip(fastvideo.prepare_sequence_parallel_data(*batch), batch, strict=True))
+
+
+def test_the_fields_can_be_patched_and_restored():
+    with mock.patch.object(nccl_info, "sp_size", 2):
+        with mock.patch.object(nccl_info, "sp_size", 4):
+            assert vars(nccl_info)["sp_size"] == 4
+        assert nccl_info.sp_size == 2
+    assert nccl_info.sp_size == 1
 
 
 def with_process_groups(rank):

@@ -48,8 +48,9 @@ class _RankInfo:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(_info(), name, value)
 
-    def __delattr__(self, name: str) -> None:
-        delattr(_info(), name)
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        return vars(_info())
 
     def __repr__(self) -> str:
         return repr(_info()).replace("_Info", "nccl_info", 1)

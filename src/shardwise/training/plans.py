@@ -115,8 +115,8 @@ def _layers(model: nn.Module, ranks: int) -> Choices:
             for ancestor in {path, path[:-1]}:
                 feeders.setdefault(ancestor, []).append(_Feeder(len(path), width, parts))
         for table in parent.children():  # a learned bias for each head, as T5's for relative positions
-            if heads and isinstance(table, nn.Embedding) and table.embedding_dim == heads.count:
-                yield table.weight, _shard(1, heads.count, parts, ranks)
+            if heads and isinstance(table, nn.Embedding) and table.embedding_dim == heads.number:
+                yield table.weight, _shard(1, heads.number, parts, ranks)
     for each in projections:
         near = feeders.get(each.path[:-1]) or feeders.get(each.path[:-2], [])
         fitting = [feeder for feeder in near if feeder.fits(each.width)]
@@ -128,7 +128,7 @@ def _layers(model: nn.Module, ranks: int) -> Choices:
 def _shared_out(heads: Heads, layers: list[Projection], ranks: int) -> int:
     """How many units an attention layer has to give: key heads with their queries, or if too few, query heads."""
     groups = head_groups(heads, layers)
-    return groups if groups >= ranks else heads.count
+    return groups if groups >= ranks else heads.number
 
 
 def _shard(dim: int, length: int, parts: int | None, ranks: int, blocks: int = 1) -> Shard:

@@ -31,7 +31,7 @@ class Projection(NamedTuple):
 
 
 class Heads(NamedTuple):
-    count: int
+    number: int
     width: int | None
 
 
@@ -65,14 +65,14 @@ def heads_of(module: nn.Module, projections: list[Projection]) -> Heads | None:
 
 def fused_parts(projection: Projection, heads: Heads | None) -> int:
     parts = _FUSED.get(projection.path[-1], 1)
-    if parts is None and heads is not None and heads.width and not projection.width % (heads.count * heads.width):
-        return projection.width // (heads.count * heads.width)
+    if parts is None and heads is not None and heads.width and not projection.width % (heads.number * heads.width):
+        return projection.width // (heads.number * heads.width)
     return parts if parts and not projection.width % parts else 1
 
 
 def head_groups(heads: Heads, projections: list[Projection]) -> int:
     """The number of key heads: the most equal parts into which every projection falls on head boundaries."""
-    return math.gcd(heads.count, *(each.width // (heads.width or 1) for each in projections))
+    return math.gcd(heads.number, *(each.width // (heads.width or 1) for each in projections))
 
 
 def _config_plan(module: nn.Module) -> dict[str, str]:

@@ -59,7 +59,8 @@ def attend_sharded(
     operands = _alike(query, key, value, attn_mask, enable_gqa)
     layouts = [_layout_of(each, mesh) for each in operands]
     where = _arrange(*layouts, is_causal, across is not None)
-    local = _in_one_dtype([piece_of(each, layout) for each, layout in zip(operands, where, strict=False)])
+    targets = where.query, where.key, where.value, where.mask
+    local = _in_one_dtype([piece_of(each, layout) for each, layout in zip(operands, targets, strict=False) if layout])
     mask = local[3] if len(local) > 3 else None
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     dropout = None
@@ -95,8 +96,7 @@ def _alike(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, group
     """The operands with the same number of dims and the same rows, and with as many key heads as value heads."""
     operands = [query, key, value] if mask is None else [query, key, value, mask]
     shape = _scores_shape(query.shape, key.shape, value.shape, None if mask is None else mask.shape, grouped)
-    if query.ndim < len(shape) or any(each.ndim < len(shape) for each in operands[1:]):
-        operands = [each[(None,) * (len(shape) - each.ndim)] if each.ndim < len(shape) else each for each in operands]
+    operands = [each[(None,) * (len(shape) - each.ndim)] if each.ndim < len(shape) else each for each in operands]
     groups = math.lcm(operands[1].shape[HEADS], operands[2].shape[HEADS])
     for index, heads in enumerate((shape[HEADS], groups, groups)):
         each = operands[index]
