@@ -161,15 +161,17 @@ def soak_threads(ranks, calls, seed):
     for segment in segments:
         segment.memory = segments[0].memory
 
-    def run(rank):
-        fabric = ThreadFabric(segments[rank], rank)
+    fabrics = [ThreadFabric(segment, rank) for rank, segment in enumerate(segments)]
+    fabrics[0].endpoint.allow_single_copy()  # the others get their data through the slots
+
+    def run(fabric):
         try:
             return soak(fabric, calls, seed)
         finally:
             fabric.close()
 
     with ThreadPoolExecutor(ranks) as pool:
-        return list(pool.map(run, range(ranks)))
+        return list(pool.map(run, fabrics))
 
 
 def soak_process(rank, calls, seed):

@@ -253,3 +253,12 @@ def beyond_gloo(rank, folder):
 
 def test_asynchrony_buffering_and_refusals(tmp_path):
     assert sw.launch(beyond_gloo, (tmp_path,)) == [True, True]
+
+
+@pytest.mark.parametrize(("asked", "given"), [("cpu:gloo", "gloo"), (None, "gloo"), ("cpu:shardwise", "shardwise")])
+def test_registering_changes_no_other_choice_of_backend(asked, given):
+    dist.init_process_group(asked, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert dist.group.WORLD.name() == given
+    finally:
+        dist.destroy_process_group()

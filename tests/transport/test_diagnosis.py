@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -61,6 +62,8 @@ def assert_names_both(text, pattern):
 
 def mistakes(rank, folder):
     use_backend(folder)
+    pool = ThreadPoolExecutor()
+    pool.submit(int).result()  # its idle thread does not hide a deadlock
     for pattern, call in [*own_disagreements(rank).items(), *backend_disagreements(rank).items()]:
         assert_names_both(failure(call), pattern)
         assert collectives.all_reduce(ones(1)) == 2  # the groups are still fit for use
@@ -78,7 +81,7 @@ def mistakes(rank, folder):
     first, second, third, meeting = (dist.new_group() for _ in range(4))
     both_receive, both_reduce = r"recv from rank 1.*\n.*recv from rank 0", r"all_reduce.*\n.*all_reduce"
     for pattern, call in [
-        (both_receive, lambda: collectives.recv(1 - rank, group=[1, 0][::-1])),
+        (both_receive, lambda: collectives.recv(1 - rank, group=[0, 1])),
         (both_receive, lambda: dist.recv(ones(1), 1 - rank)),
         (both_reduce, lambda: dist.all_reduce(ones(1), group=[first, second][rank])),
         (r"barrier.*\n.*barrier", lambda: dist.barrier(third) if rank else collectives.barrier(group=[1, 0])),
@@ -138,16 +141,17 @@ def test_a_slow_peer_costs_nothing_and_a_stopped_one_is_named(tmp_path):
 
 
 def interrupted(rank):
+    """Rank 0 has lent its tensor by then, and rank 1 must not take what is left of it."""
     if rank == 0:
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         with pytest.raises(KeyboardInterrupt):
-            collectives.all_reduce(ones(3_000_000))
+            collectives.all_gather(ones(3_000_000))
         collectives.barrier(group=[1, 0])
         text = failure(collectives.barrier)
     else:
         collectives.barrier(group=[1, 0])
-        text = failure(collectives.all_reduce, ones(3_000_000))
+        text = failure(collectives.all_gather, ones(3_000_000))
     collectives.barrier(group=[1, 0])
     return text
 

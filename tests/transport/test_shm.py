@@ -78,6 +78,13 @@ def long_lists(rank):
     group.all_to_all(x, x, [100_000] * 3, [100_000] * 3)
     assert torch.equal(x, torch.cat([torch.arange(100_000.0) + 100_000 * rank + member for member in range(3)]))
 
+    # Large enough to be copied straight from the peers' tensors, in several parts; the second lies in its output.
+    whole = torch.arange(3 * 700_001.0)
+    mine, outs = whole.chunk(3)[rank], [torch.zeros_like(whole) for _ in range(2)]
+    group.start_all_gather([mine, outs[1].chunk(3)[rank].copy_(mine)], outs, [[700_001] * 3] * 2)()
+    group.all_reduce([total := whole.double()], [total])
+    assert torch.equal(outs[0], whole) and torch.equal(outs[1], whole) and torch.equal(total, 3 * whole.double())
+
     out = torch.zeros(6)
     assert not group.try_all_gather(torch.ones(2 if rank else 500_000), out if rank else None) and not out.any()
     assert not group.try_all_to_all(torch.ones(6), out if rank else None) and not out.any()
@@ -85,8 +92,41 @@ def long_lists(rank):
     return True
 
 
-def test_lists_in_place_and_guesses():
+@pytest.mark.parametrize("single_copy", ["1", "0"])
+def test_lists_in_place_and_guesses(single_copy, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_SINGLE_COPY", single_copy)
     assert all(sw.launch(long_lists, ranks=3))
+
+
+def repeats(rank):
+    """Calls that look like earlier ones take the shortest way, which must notice whatever is different."""
+    for step in range(3):
+        x, out = torch.arange(4.0) + rank + step, torch.empty(4)
+        total = 2 * torch.arange(4.0) + 1 + 2 * step
+        version = out._version
+        assert torch.equal(collectives.all_reduce(x, out=out), total) and out._version > version
+        assert torch.equal(collectives.all_reduce(x, "max", out=out), x + 1 - rank)
+        assert torch.equal(collectives.all_reduce(x, scale=2.0, out=out), 2 * total)
+        assert torch.equal(collectives.all_reduce(x.repeat_interleave(2)[::2], out=out), total)
+        assert torch.equal(collectives.all_reduce(torch._neg_view(x), out=out), -total)
+        assert torch.equal(collectives.reduce_scatter(x, out=out[:2]), total[2 * rank :][:2])
+        overlapping = torch.cat([x, x[:1]])
+        assert torch.equal(collectives.all_reduce(overlapping[:4], out=overlapping[1:]), total)
+        assert torch.equal(collectives.all_reduce(x, out=x), total)
+
+    group, key, x, out = current().everyone, "gather", torch.full((2,), float(rank)), torch.zeros(4)
+    assert group.repeat(key, x, out) is None
+    assert group.try_all_gather(x, out)
+    group.remember(key, x, out)
+    assert group.repeat(key, x + 1, out) and out.tolist() == [1, 1, 2, 2]
+    assert group.repeat(key, x.int(), out.int()) is None and group.repeat([key], x, out) is None
+    assert (group.try_all_gather(torch.ones(3), None) if rank else group.repeat(key, x, out)) is False
+
+    return True
+
+
+def test_repeated_calls():
+    assert all(sw.launch(repeats))
 
 
 def over_two_gibibytes(rank):

@@ -15,7 +15,7 @@ class ProcessGroupBase(dist.ProcessGroup):
     """Stands in for what PyTorch would otherwise ask of a C++ backend, and maps private names to public ones."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self.batch: list[dist.Work] | None = None  # while calls are coalesced, the subclass adds their Works to it
         self._store = store
         self._name = self._description = ""
@@ -90,8 +90,20 @@ class _Batch(dist.Work):
         return all(work.is_completed() for work in self._works)
 
 
+def register_backend(name: str, create: Callable[[Any, Any], dist.ProcessGroup]) -> None:
+    """Registers a CPU backend, and leaves the jobs that do not use it as they were."""
+
+    class Plugins(dict):
+        # If any plug-in is listed here, PyTorch gives a group made with "cpu:gloo" no default backend.
+        def keys(self) -> Any:
+            return [key for key in self if key != name.upper()]
+
+    dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu"])
+    dist.Backend._plugins = Plugins(dist.Backend._plugins)
+
+
 def is_autograd_engine(frame: FrameType | None) -> bool:
-    """Whether `frame` is the one in which backward runs, so that what it calls was called by C++, as DDP's hooks are."""
+    """Whether `frame` is the one in which backward runs, so that C++ made the call, as DDP's reducer does."""
     return frame is not None and frame.f_code is _run_backward_code()
 
 
@@ -100,7 +112,7 @@ def _run_backward_code() -> Any:
     return torch.autograd.graph._engine_run_backward.__code__
 
 
-def when_backward_ends(callback: Callable[[], object]) -> None:
+def when_backward_ends(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 

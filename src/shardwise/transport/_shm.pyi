@@ -1,7 +1,7 @@
 """The C core. Ranks are counted within the host, and a status is a `Status` of csrc/operation.h."""
 
 from mmap import mmap
-from typing import NewType
+from typing import Any, Literal, NewType
 
 Endpoint = NewType("Endpoint", object)
 Operation = NewType("Operation", object)
@@ -13,6 +13,9 @@ def attach(
     memory: mmap, rank: int, ranks: int, slots: int, chunk: int, spin: float, library_paths: tuple[bytes, ...], /
 ) -> Endpoint:
     """This rank's end of a segment that was all zeros. A wait spins for `spin` seconds before it sleeps."""
+
+def probe(endpoint: Endpoint, /) -> int:
+    """Once all have attached: lets the peers whose memory this rank can read lend it theirs, and counts them."""
 
 def serve(endpoint: Endpoint, seconds: float, /) -> None:
     """Moves unattended operations on, until the time is up or one that `status` has marked ends."""
@@ -30,6 +33,14 @@ def start(
     endpoint: Endpoint, plan: bytes, description: bytes, tag: int, operands: tuple, seconds: float, /
 ) -> Operation | None:
     """Posts an operation and waits up to `seconds`. None if it is done and has no result. Dropping it cancels it."""
+
+def repeat(
+    endpoint: Endpoint, known: dict, key: object, x: object, out: object, tag: int, seconds: float, /
+) -> Literal[True] | tuple[Any, Operation] | None:
+    """`start` for the (plan, description, anything) that `known` holds under `plain_signature` of csrc/inspect.h.
+
+    None if there is none, True if the operation is done, or else that third item and the operation.
+    """
 
 def wait(operation: Operation, seconds: float, overdue: bool, /) -> int:
     """Gives the status after up to `seconds`. An overdue wait makes room for senders, whatever memory that takes."""

@@ -8,9 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from torch import Tensor
+
 from shardwise.errors import CollectiveError
 from shardwise.transport import calls
 from shardwise.transport.calls import Call, Site
+from shardwise.transport.group import Event
 from shardwise.transport.plans import Description, Plan, Route
 from shardwise.transport.watch import TICK, Wait, Watch
 
@@ -39,6 +42,7 @@ class Link(ABC):
 
     def __init__(self, watch: Watch) -> None:
         self.watch = watch
+        self.logs: list[list[Event]] = []
         self.background: dict[Pending, None] = {}  # the calls that go on without a waiter, in order
 
     def tend(self, look: bool) -> None:
@@ -79,6 +83,13 @@ class Channel(ABC):
         """Makes a call and waits for it. Gives the ended call, or None if there is nothing more to know about it."""
         pending = self.start(plan, operands, tag)
         return pending and pending.finish()
+
+    def repeat(self, key: object, x: object, out: object) -> bool | None:
+        """As `Group.repeat`. It does nothing while `link.logs` are kept."""
+        return None
+
+    def remember(self, key: object, x: Tensor, out: Tensor, plan: Plan) -> None:  # noqa: B027
+        """As `Group.remember`, for a collective that has just run."""
 
     @abstractmethod
     def waited(self) -> float:

@@ -104,6 +104,17 @@ class Group(ABC):
         """An `all_to_all` in equal counts, on the same terms as `try_all_gather`."""
         return False
 
+    def repeat(self, key: object, x: object, out: object) -> bool | None:
+        """The shortest way to make a call again: True if it has made the one remembered under `key`, on these tensors.
+
+        None if it did nothing, because it knows no such call on plain tensors of this dtype and these shapes. False if
+        the call was a guess, and proved wrong.
+        """
+        return None
+
+    def remember(self, key: object, x: Tensor, out: Tensor) -> None:  # noqa: B027
+        """Lets `repeat` know the call just made on `x` and `out` alone. `key` stands for all its other arguments."""
+
     def overlaps(self, device: torch.device) -> bool:
         """Whether `start_all_gather` runs beside computation for tensors on `device`."""
         return False

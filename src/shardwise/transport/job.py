@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 import sys
+import time
 import traceback
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -13,10 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
 
+from shardwise.transport import calls
 from shardwise.transport.channel import Channel
 from shardwise.transport.encoding import MAX_RANKS
 from shardwise.transport.gloo import GlooChannel, Network
-from shardwise.transport.group import Event
 from shardwise.transport.plans import Route, fingerprint
 
 if TYPE_CHECKING:
@@ -41,7 +42,6 @@ class Job:
         self.ranks, self.rank = tuple(ranks), rank
         self.users = 0
         self.left = False
-        self.logs: list[list[Event]] = []
         self._pid = os.getpid()
         self._names: Counter[str] = Counter()
         # A store may serve several jobs in turn, and each needs keys of its own.
@@ -65,8 +65,11 @@ class Job:
         if self._endpoint is not None and any(obstacles[peer] for peer in neighbours):
             self._endpoint.leave("uses Gloo")
             self._endpoint = None
+        elif self._endpoint is not None:
+            self._endpoint.allow_single_copy()
         needs_gloo = len(neighbours) < len(ranks) or any(obstacles.values())
         self._network = Network(self.store, self.ranks, rank) if needs_gloo else None
+        self.logs = (self._endpoint or self._network).logs  # type: ignore[union-attr]
         unasked = [(peer, reason) for peer, reason in obstacles.items() if reason and reason != _ASKED_FOR]
         if unasked and unasked[0][0] == rank:
             print(f"shardwise: using Gloo, which is slower than shared memory: {unasked[0][1]}.", file=sys.stderr)
@@ -74,8 +77,15 @@ class Job:
 
     def _gather(self, name: str, value: object) -> dict[int, Any]:
         self.store.set(f"{name}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
-        values = self.store.multi_get([f"{name}/{rank}" for rank in self.ranks])
-        return dict(zip(self.ranks, map(pickle.loads, values), strict=True))
+        keys, start = [f"{name}/{rank}" for rank in self.ranks], time.monotonic()
+        while not self.store.check(keys):  # the store's own wait ignores Ctrl-C, and does not say for whom it waits
+            waited = time.monotonic() - start
+            if waited > self.store.timeout.total_seconds():
+                late = [rank for rank, key in zip(self.ranks, keys, strict=True) if not self.store.check([key])]
+                site = calls.Site("joining the job", calls.user_line(), self.ranks, tuple(late))
+                raise calls.timed_out(self.store.timeout.total_seconds(), {self.rank: site}, late)
+            time.sleep(min(0.001 + waited / 10, 0.1))
+        return dict(zip(self.ranks, map(pickle.loads, self.store.multi_get(keys)), strict=True))
 
     def _share_memory(self, listener: socket.socket, greetings: list[_Greeting], ranks: list[int]) -> str | None:
         from shardwise.transport import segment
@@ -142,7 +152,8 @@ def _greet(stack: contextlib.ExitStack) -> tuple[_Greeting, socket.socket | None
         raise ValueError(f"SHARDWISE_TRANSPORT is shm or gloo, not {choice!r}.")
     if check not in (None, "0", "1"):
         raise ValueError(f"SHARDWISE_CHECK is 1 or 0, not {check!r}.")
-    greeting = _Greeting(socket.gethostname(), b"", frozenset(), "this is not Linux", check and check == "1")  # type: ignore[arg-type]
+    wish = None if check is None else check == "1"
+    greeting = _Greeting(socket.gethostname(), b"", frozenset(), "this is not Linux", wish)
     if sys.platform != "linux":
         return greeting, None
     from shardwise.transport import segment

@@ -27,7 +27,7 @@ def nccl_maker(store: dist.Store, name: str, ranks: tuple[int, ...], rank: int, 
     def make(members: tuple[int, ...]) -> Any:
         prefixed = dist.PrefixStore(f"nccl/{name}/{ranks}/{members}", store)
         index = members.index(ranks.index(rank))
-        return dist.ProcessGroupNCCL(prefixed, index, len(members), timedelta(seconds=timeout))
+        return dist.ProcessGroupNCCL(prefixed, index, len(members), timedelta(seconds=timeout))  # type: ignore[arg-type]
 
     return make
 
@@ -59,7 +59,7 @@ class AnyDeviceGroup(Group):
                 self._nccl(self._everyone).allreduce([total]).wait()
                 total *= scale / self.size if op == "avg" else scale
             else:  # NCCL lacks the op or the dtype, or drops NaN
-                parts = self._deal([[flat]] * self.size, [[(dtype, len(flat))]] * self.size, flat.device)
+                parts = self._deal([[flat]] * self.size, [[(dtype, len(flat))]] * self.size, flat.device)()
                 total = arithmetic.reduce([part for [part] in parts], op, scale)
             for (_, out), result in zip(pairs, total.split([x.numel() for x, _ in pairs]), strict=True):
                 _write(out, result)
@@ -79,20 +79,32 @@ class AnyDeviceGroup(Group):
         done = self._begin(describe("reduce_scatter", xs, op=op, scale=scale, counts=counts, note=note), xs)
         shares = zip(*(_flat(x).split(list(row)) for x, row in zip(xs, counts, strict=True)), strict=True)
         due = [(x.dtype, row[self.index]) for x, row in zip(xs, counts, strict=True)]
-        arrived = self._deal(list(shares), [due] * self.size, self._device(xs))
+        arrived = self._deal(list(shares), [due] * self.size, self._device(xs))()
         for out, parts in zip(outs, zip(*arrived, strict=True), strict=True):
             _write(out, arithmetic.reduce(parts, op, scale))
         return done()
 
     def all_gather(self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None) -> None:
+        self.start_all_gather(xs, outs, counts, note)()
+
+    def overlaps(self, device: torch.device) -> bool:
+        return device.type == "cuda" or self._cpu.overlaps(device)
+
+    def start_all_gather(
+        self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None
+    ) -> Callable[[], None]:
         if not self._any_on_device(xs):
-            return self._cpu.all_gather(xs, outs, counts, note)
+            return self._cpu.start_all_gather(xs, outs, counts, note)
         done = self._begin(describe("all_gather", xs, counts=counts, note=note), xs)
         due = [[(x.dtype, row[member]) for x, row in zip(xs, counts, strict=True)] for member in self._everyone]
-        arrived = self._deal([xs] * self.size, due, self._device(xs))
-        for out, parts in zip(outs, zip(*arrived, strict=True), strict=True):
-            _write(out, torch.cat(parts))
-        return done()
+        arrivals = self._deal([xs] * self.size, due, self._device(xs))
+
+        def finish() -> None:
+            for out, parts in zip(outs, zip(*arrivals(), strict=True), strict=True):
+                _write(out, torch.cat(parts))
+            done()
+
+        return finish
 
     def all_to_all(
         self, x: Tensor, out: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int], note: Hashable = None
@@ -101,7 +113,7 @@ class AnyDeviceGroup(Group):
             return self._cpu.all_to_all(x, out, send_counts, recv_counts, note)
         done = self._begin(describe("all_to_all", [x], note=note), [x])
         shares = [[share] for share in _flat(x).split(list(send_counts))]
-        arrived = self._deal(shares, [[(x.dtype, count)] for count in recv_counts], x.device)
+        arrived = self._deal(shares, [[(x.dtype, count)] for count in recv_counts], x.device)()
         _write(out, torch.cat([part for [part] in arrived]))
         return done()
 
@@ -168,17 +180,23 @@ class AnyDeviceGroup(Group):
         shares: Sequence[Sequence[Tensor]],
         due: Sequence[Sequence[tuple[torch.dtype, int]]],
         device: torch.device,
-    ) -> list[list[Tensor]]:
-        """Sends the tensors `shares[m]` to member m, and gives those from each member, which `due` describes."""
+    ) -> Callable[[], list[list[Tensor]]]:
+        """Sends the tensors `shares[m]` to member m, and gives the function that waits for those that are `due`."""
         sent = torch.cat([_bytes(tensor).to(device) for share in shares for tensor in share])
         sizes = [[dtype.itemsize * count for dtype, count in each] for each in due]
-        arrived = sent
+        arrived, work = sent, None
         if self.size > 1:
             arrived = sent.new_empty(sum(map(sum, sizes)))
             sent_sizes = [sum(tensor.nbytes for tensor in share) for share in shares]
-            self._nccl(self._everyone).alltoall_base(arrived, sent, list(map(sum, sizes)), sent_sizes).wait()
-        parts = iter(arrived.split([size for each in sizes for size in each]))
-        return [[arithmetic.viewed(next(parts), dtype) for dtype, _ in each] for each in due]
+            work = self._nccl(self._everyone).alltoall_base(arrived, sent, list(map(sum, sizes)), sent_sizes)
+
+        def wait() -> list[list[Tensor]]:
+            if work is not None:
+                work.wait()
+            parts = iter(arrived.split([size for each in sizes for size in each]))
+            return [[arithmetic.viewed(next(parts), dtype) for dtype, _ in each] for each in due]
+
+        return wait
 
     def _begin(self, call: Call, xs: Sequence[Tensor]) -> Callable[[], None]:
         done = self._timer(call.name, xs)

@@ -26,6 +26,12 @@ class PlannedGroup(Group):
         self.channel = channel
         self._route = channel.route
         self._logs = fabric.logs if self.size > 1 else []
+        self._last: Plan | None = None
+        self.repeat = channel.repeat  # type: ignore[method-assign]  # one Python frame fewer
+
+    def remember(self, key: object, x: Tensor, out: Tensor) -> None:
+        if self._last is not None:
+            self.channel.remember(key, x, out, self._last)
 
     def all_reduce(
         self, xs: Sequence[Tensor], outs: Sequence[Tensor], op: str = "sum", scale: float = 1.0, note: Hashable = None
@@ -46,6 +52,23 @@ class PlannedGroup(Group):
     def all_gather(self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None) -> None:
         plan = plans.all_gather(self._route, specs(xs), specs(outs), tuple(map(tuple, counts)), note)
         self._run(plan, (*xs, *outs))
+
+    def overlaps(self, device: torch.device) -> bool:
+        return self.channel.transport == "gloo"  # shared memory would copy with the very core that computes
+
+    def start_all_gather(
+        self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None
+    ) -> Callable[[], None]:
+        plan = plans.all_gather(self._route, specs(xs), specs(outs), tuple(map(tuple, counts)), note)
+        pending = self.channel.start(plan, (*xs, *outs))
+
+        def finish() -> None:
+            log = self._timer()
+            if pending is not None:
+                pending.finish()
+            log(plan.call.name, plan.nbytes)
+
+        return finish
 
     def all_to_all(
         self, x: Tensor, out: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int], note: Hashable = None
@@ -134,6 +157,7 @@ class PlannedGroup(Group):
         return ended is None or not ended.guessed_wrong
 
     def _run(self, plan: Plan, operands: tuple) -> Pending | None:
+        self._last = plan
         if not self._logs:
             return self.channel.run(plan, operands)
         log = self._timer()

@@ -1,10 +1,13 @@
 """Runs plans on the C core, between the ranks of one host."""
 
+import contextlib
 import os
 import struct
 import threading
 import time
 from collections.abc import Callable, Mapping
+
+from torch import Tensor
 
 from shardwise.errors import CollectiveError
 from shardwise.transport import _shm
@@ -15,8 +18,10 @@ from shardwise.transport.plans import Plan, Route
 from shardwise.transport.segment import Segment
 from shardwise.transport.watch import THREAD_PREFIX, TICK, Watch
 
-_UNDER_WAY, _DONE, _DISAGREED, _CANCELLED, _OUT_OF_MEMORY = range(5)
+_UNDER_WAY, _DONE, _DISAGREED, _CANCELLED, _OUT_OF_MEMORY, _UNREADABLE = range(6)
 _LINE = struct.Struct("i116s")
+_FIRST_WAIT = 0.01  # seconds for which a call waits before it is given what a long wait needs
+_MOST_KNOWN = 64
 _SPIN_SECONDS = 200e-6
 
 
@@ -44,6 +49,11 @@ class Endpoint(Link):
         self._courier = threading.Thread(target=self._serve, name=f"{THREAD_PREFIX}-courier", daemon=True)
         self._courier.start()
 
+    def allow_single_copy(self) -> None:
+        """Call it once all the host's ranks have their endpoints."""
+        if os.environ.get("SHARDWISE_SINGLE_COPY") != "0":
+            _shm.probe(self.core)
+
     def _serve(self) -> None:
         looked_at = time.monotonic()
         while not self._closed:
@@ -68,7 +78,8 @@ class ShmChannel(Channel):
     def __init__(self, endpoint: Endpoint, route: Route, timeout: float) -> None:
         super().__init__(endpoint, route, timeout)
         self.endpoint = endpoint
-        self._core = endpoint.core
+        self._core, self._logs = endpoint.core, endpoint.logs
+        self._known: dict[tuple, tuple[bytes, bytes, Plan]] = {}
         self._peers = [endpoint.segment.places[rank] for rank in route.ranks]
 
     def start(self, plan: Plan, operands: tuple, tag: int = 0) -> Pending | None:
@@ -78,7 +89,7 @@ class ShmChannel(Channel):
         return pending
 
     def run(self, plan: Plan, operands: tuple, tag: int = 0) -> Pending | None:
-        pending = self._post(plan, operands, tag, 0.01)
+        pending = self._post(plan, operands, tag, _FIRST_WAIT)
         return pending and pending.finish()
 
     def _post(self, plan: Plan, operands: tuple, tag: int, seconds: float) -> "ShmPending | None":
@@ -98,6 +109,26 @@ class ShmChannel(Channel):
             self.give_up(type(error).__name__)
             raise
         return None if operation is None else ShmPending(self, plan, tag, operation)
+
+    def repeat(self, key: object, x: object, out: object) -> bool | None:
+        if self._logs or self.broken:
+            return None
+        try:
+            started = _shm.repeat(self._core, self._known, key, x, out, self.calls + 1, _FIRST_WAIT)
+            if started is None:
+                return None
+            self.calls += 1
+        except BaseException as error:
+            self.give_up(type(error).__name__)
+            raise
+        return started is True or not ShmPending(self, started[0], self.calls, started[1]).finish().guessed_wrong
+
+    def remember(self, key: object, x: Tensor, out: Tensor, plan: Plan) -> None:
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        if plan.operands == 2 and plan.call.tensors == ((x.dtype, x.shape),):
+            with contextlib.suppress(TypeError):  # an argument is a list
+                self._known[key, x.dtype, x.shape, out.shape, x is out] = plan.words, plan.description, plan
 
     def waited(self) -> float:
         return _shm.waited(self._core)
@@ -133,6 +164,9 @@ class ShmPending(Pending):
             self.end_in_disagreement()
         elif status == _OUT_OF_MEMORY:
             self.end(MemoryError(f"There is no memory for what {self.plan.call} receives."))
+        elif status == _UNREADABLE:
+            advice = "Set SHARDWISE_SINGLE_COPY=0 to pass all data through shared memory."
+            self.fail(CollectiveError(f"the kernel refused to read a peer's tensor for {self.plan.call}.\n{advice}"))
         else:
             rank = self.channel.watch.rank
             self.end(CollectiveError(f"rank {rank} has left the job, so it cannot make the call {self.plan.call}."))

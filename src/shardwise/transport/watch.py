@@ -1,6 +1,8 @@
-"""Turns long waits into diagnoses. Each waiting rank posts what it waits for on a board, and reads the others' posts."""
+"""Turns long waits into diagnoses. A waiting rank posts what it waits for on a board, and reads the others' posts."""
 
 import itertools
+import os
+import sys
 import threading
 import time
 from collections.abc import Hashable, Iterable, Mapping
@@ -20,6 +22,7 @@ THREAD_PREFIX = "shardwise"
 _BEATS = 3  # every rank of a cycle must have posted the same wait this often, so that nothing is still on its way
 _PATIENCE_WITH_THREADS = 3.0  # a daemon thread might yet make the call that ends the wait
 _STALE = 1.5  # a waiting rank that has not posted for this long is stopped
+_POOL_LOOP = ("concurrent.futures.thread", "_worker")
 _KEPT = 4  # of each kind of entry, so that a post stays small
 
 
@@ -67,6 +70,7 @@ class Watch:
         self._sightings: dict[int, set[int]] = {}
         self._suspected_at = 0.0
         self._lock = threading.RLock()
+        self._pid = os.getpid()
 
     def examine(self, wait: Wait, context: int) -> CollectiveError | None:
         """Posts `wait`, and gives the error if it can never end because of a deadlock or because a peer gave up."""
@@ -124,11 +128,12 @@ class Watch:
         self.post.beat += 1
         self.post.waits = tuple({wait.needs: wait for wait in reversed(waits)}.values())[::-1]
         self.post.patience = self._patience({wait.thread for wait in waits})
-        self.board.write(self.post)
+        if os.getpid() == self._pid:  # a forked child does not speak for the rank
+            self.board.write(self.post)
 
     def _patience(self, blocked: set[int | None]) -> float | None:
-        running = [thread for thread in threading.enumerate() if thread.ident not in blocked and thread.is_alive()]
-        running = [thread for thread in running if not thread.name.startswith(THREAD_PREFIX)]
+        running = [thread for thread in threading.enumerate() if thread.ident not in blocked]
+        running = [thread for thread in running if not thread.name.startswith(THREAD_PREFIX) and not _is_idle(thread)]
         if self.busy - blocked or any(not thread.daemon for thread in running):
             return None
         return _PATIENCE_WITH_THREADS if running else 0.0
@@ -168,6 +173,12 @@ class Watch:
         error = calls.deadlock({rank: waits[0].site for rank, waits in stuck.items()})
         victims = {(rank, wait.number) for rank, waits in stuck.items() for wait in waits if wait.thread is not None}
         return self._announce(victims, str(error))
+
+
+def _is_idle(thread: threading.Thread) -> bool:
+    """Whether it is a ThreadPoolExecutor's, with nothing to do. Libraries leave those behind."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) == _POOL_LOOP
 
 
 def never_released(blocked: Mapping[int, tuple[Wait, ...]]) -> dict[int, tuple[Wait, ...]]:

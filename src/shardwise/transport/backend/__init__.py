@@ -10,7 +10,9 @@ NAME = "shardwise"
 def register() -> None:
     """Makes `init_process_group("shardwise")` work."""
     if dist.is_available() and NAME not in dist.Backend.backend_list:
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+        from shardwise._torch.distributed import register_backend
+
+        register_backend(NAME, _create)
 
 
 def _create(options: Any, backend_options: Any) -> "dist.ProcessGroup":

@@ -77,7 +77,7 @@ def all_to_all_single(route: Route, x: Spec, out: Spec, rows_sent: tuple[int, ..
     """Empty `rows` mean equal shares."""
     sent, due = _split_rows(route, x, rows_sent), _split_rows(route, out, rows_due)
     source, target = wholes((x, out))
-    counts = [tuple(span.length for span in wholes(side)) for side in (sent, due)]
+    counts = tuple(tuple(span.length for span in wholes(side)) for side in (sent, due))
     phase = dealing(route, cut([source], counts[:1], route.size), cut([target], counts[1:], route.size))
     # What arrives may be laid out in any shape, but the inputs' rows must be alike.
     row = outline((x[0], (x if source.length else out)[1][1:]))[1]

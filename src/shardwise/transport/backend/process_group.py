@@ -1,5 +1,8 @@
 """The process group behind `init_process_group("shardwise")`. Its method names are PyTorch's."""
 
+# PyTorch declares each method as several overloads, which one Python method serves.
+# mypy: disable-error-code="override, assignment"
+
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -66,16 +69,19 @@ class ProcessGroup(ProcessGroupBase):
     # Reductions
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
-        tensor = single(tensors)
+        tensor, opts = single(tensors), op if opts is None else opts
+        key = ("all_reduce", op_of(opts))
+        if work := self._repeat(key, tensor, tensor, opts):
+            return work
         if tensor.is_sparse:
-            return self._sparse_allreduce(tensor, op_of(opts or op))
-        return self.allreduce_coalesced([tensor], op if opts is None else opts)
+            return self._sparse_allreduce(tensor, key[1])
+        return self.allreduce_coalesced([tensor], opts, key)
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None, key: object = None) -> Work:
         op, then = self._op(opts, tensors)
         operands = specs(tensors)
         plan = plans.all_reduce(self._route, operands, operands, op, 1.0, None)
-        return self._launch(plan, (*tensors, *tensors), tensors, opts, then)
+        return self._launch(plan, (*tensors, *tensors), tensors, opts, then, key=key)
 
     def _sparse_allreduce(self, tensor: Tensor, op: str) -> Work:
         if op != "sum":
@@ -90,26 +96,30 @@ class ProcessGroup(ProcessGroupBase):
 
         return Work(pending, [tensor], finish)
 
-    def reduce(self, tensors: Any, opts: Any) -> Work:  # type: ignore[override]
+    def reduce(self, tensors: Any, opts: Any) -> Work:
         tensor, root = single(tensors), self._root(opts)
         outputs = [tensor] if root == self._route.index else []
         op, then = self._op(opts, outputs, [tensor])
         return self._launch(list_plans.reduce(self._route, *specs([tensor]), op, root), [tensor], outputs, opts, then)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         out, xs = single(outputs), inputs if isinstance(outputs, Tensor) else single(inputs)
         op, then = self._op(opts, [out])
         plan = list_plans.reduce_scatter(self._route, specs(xs), *specs([out]), op)
         return self._launch(plan, (*xs, out), [out], opts, then)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+        key = ("reduce_scatter", op_of(opts))
+        work = self._repeat(key, input, output, opts)
+        return work or self.reduce_scatter_single_coalesced([output], [input], opts, key)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None, key: object = None
+    ) -> Work:
         op, then = self._op(opts, outputs)
         counts = tuple([(out.numel(),) * self._route.size for out in outputs])
         plan = plans.reduce_scatter(self._route, specs(inputs), specs(outputs), counts, op, 1.0, None)
-        return self._launch(plan, (*inputs, *outputs), outputs, opts, then)
+        return self._launch(plan, (*inputs, *outputs), outputs, opts, then, key=key)
 
     def _op(self, opts: Any, outputs: Tensors, inputs: Tensors = ()) -> tuple[str, Callable[[], None] | None]:
         """The op to plan for, and what is left to do afterwards: an average of integers is rounded towards zero."""
@@ -126,12 +136,12 @@ class ProcessGroup(ProcessGroupBase):
 
     # Moves
 
-    def broadcast(self, tensors: Any, opts: Any = None, root: int = 0) -> Work:  # type: ignore[override]
+    def broadcast(self, tensors: Any, opts: Any = None, root: int = 0) -> Work:
         tensor, root = single(tensors), self._root(root if opts is None else opts)
         plan = plans.broadcast(self._route, specs([tensor]), root, None)
         return self._launch(plan, [tensor], [] if root == self._route.index else [tensor], opts, results=[tensor])
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         outs = outputs if isinstance(inputs, Tensor) else single(outputs)
         return self.allgather_coalesced([[out] for out in outs], [single(inputs)], opts)
 
@@ -145,41 +155,47 @@ class ProcessGroup(ProcessGroupBase):
         return self._launch(plan, (*input_list, *outs), outs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
+        work = self._repeat("all_gather", input, output, opts)
+        return work or self.all_gather_single_coalesced([output], [input], opts, "all_gather")
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None, key: object = None
+    ) -> Work:
         plan = list_plans.all_gather_single(self._route, specs(inputs), specs(outputs))
-        return self._launch(plan, (*inputs, *outputs), outputs, opts)
+        return self._launch(plan, (*inputs, *outputs), outputs, opts, key=key)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:  # type: ignore[override]
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:
         outs = outputs if isinstance(inputs, Tensor) or not outputs else single(outputs)
         return self._deal("gather", [single(inputs)], outs, opts, self._root(opts))
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:  # type: ignore[override]
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:
         xs = inputs if isinstance(outputs, Tensor) or not inputs else single(inputs)
         return self._deal("scatter", xs, [single(outputs)], opts, self._root(opts))
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         return self._deal("all_to_all", inputs, outputs, opts, None)
 
     def _deal(self, name: str, xs: Tensors, outs: Tensors, opts: Any, root: int | None) -> Work:
         plan = list_plans.deal(self._route, name, specs(xs), specs(outs), root)
         return self._launch(plan, (*xs, *outs), outs, opts)
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int], opts: Any = None
     ) -> Work:
         sent, due = tuple(map(int, input_sizes)), tuple(map(int, output_sizes))
+        key = ("all_to_all", sent, due)
+        if work := self._repeat(key, input, output, opts):
+            return work
         plan = list_plans.all_to_all_single(self._route, *specs((input, output)), sent, due)
         if sent != due and input.data_ptr() == output.data_ptr():  # a share would be overwritten before it is sent
             input = input.detach().clone()
-        return self._launch(plan, (input, output), [output], opts)
+        return self._launch(plan, (input, output), [output], opts, key=key)
 
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         work = self._launch(plans.barrier(self._route, None), (), (), None)
         timeout = getattr(opts, "timeout", opts)
         if timeout is not None and timeout > timedelta(0):
@@ -217,6 +233,12 @@ class ProcessGroup(ProcessGroupBase):
             raise ValueError(f"The {role} is {index}, but this group's ranks count from 0 to {self._route.size - 1}.")
         return index
 
+    def _repeat(self, key: object, x: Tensor, out: Tensor, opts: Any) -> Work | None:
+        """The short way, for a call like one that `_launch` has made under `key`."""
+        if self._job is None or getattr(opts, "asyncOp", True) or not self._channel.repeat(key, x, out):
+            return None
+        return Work(None, (out,))
+
     def _launch(
         self,
         plan: Plan,
@@ -227,6 +249,7 @@ class ProcessGroup(ProcessGroupBase):
         *,
         results: Tensors | None = None,
         tag: int = 0,
+        key: object = None,
     ) -> Work:
         """`tensors` are the plan's operands, and `outputs` those among them that it writes."""
         if self._job is None:
@@ -235,6 +258,8 @@ class ProcessGroup(ProcessGroupBase):
         operands, write_back = stage(tensors, outputs)
         begin = self._channel.start if getattr(opts, "asyncOp", True) else self._channel.run
         pending = begin(plan, operands, tag)
+        if key is not None and then is None:
+            self._channel.remember(key, operands[0], operands[1], plan)
         for events in self._logs:
             name = plan.call.name if plan.kind == "collective" else plan.kind
             events.append(Event(name, plan.nbytes, self._channel.transport, time.perf_counter() - start, start))

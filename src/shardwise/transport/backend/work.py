@@ -16,6 +16,10 @@ from shardwise.transport.channel import Pending
 class Work(WorkBase):
     """`pending` is None if the call is done. `finish` puts the results in place once it has ended well."""
 
+    timeout: float | None = None
+    _error: BaseException | None = None
+    _future: Future | None = None
+
     def __init__(
         self,
         pending: Pending | None,
@@ -24,13 +28,10 @@ class Work(WorkBase):
         source: int | None = None,
     ) -> None:
         super().__init__()
-        self.timeout: float | None = None
         self._pending = pending
         self._results = results
         self._finish = finish
         self._source = source
-        self._error: BaseException | None = None
-        self._future: Future | None = None
         if finish is not None:
             self._lock = threading.Lock()
             self._when_ended(self._settle)
@@ -55,6 +56,8 @@ class Work(WorkBase):
         return error or self._error
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._pending is None and self._error is None:
+            return True
         if self._pending is not None:
             self._pending.wait(timeout.total_seconds() if timeout else self.timeout)
         if error := self._settle():
@@ -100,7 +103,7 @@ class Work(WorkBase):
         return self.exception() is None
 
     def source_rank(self) -> int:
-        heard = self._pending and self._pending.source
+        heard = None if self._pending is None else self._pending.source
         source = self._source if heard is None else heard
         if source is None:
             raise RuntimeError("Only a receive that has ended has a source rank.")

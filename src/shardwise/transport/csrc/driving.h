@@ -1,4 +1,4 @@
-/* Who moves the operations on: any thread that waits for one, or else the rank's courier thread. These take the lock. */
+/* Who moves the operations on: any thread that waits for one, or else the rank's courier. These take the lock. */
 #ifndef SHARDWISE_DRIVING_H
 #define SHARDWISE_DRIVING_H
 

@@ -156,11 +156,11 @@ void collect_frames(Endpoint *self) {
 }
 
 static void give_slot_back(Endpoint *self, int peer, Frame *frame) {
-    bool more_to_come = frame->header->at + frame->header->nbytes < frame->header->length;
+    bool awaited = frame->header->lent || frame->header->at + frame->header->nbytes < frame->header->length;
     strike_reader(self, peer, frame->slot, self->rank);
     frame->slot = -1;
     self->inboxes[peer].in_slots--;
-    if (more_to_come || atomic_load(&presence_of(self, peer)->starved))
+    if (awaited || atomic_load(&presence_of(self, peer)->starved))
         ring(self, peer);
 }
 
@@ -199,7 +199,7 @@ void evict_for_the_starved(Endpoint *self, bool without_limit) {
         if (!self->inboxes[peer].in_slots || !atomic_load(&presence_of(self, peer)->starved))
             continue;
         for (Frame *frame = self->inboxes[peer].first; frame; frame = frame->next)
-            if (frame->slot >= 0)
+            if (frame->slot >= 0 && !frame->header->lent)
                 evict(self, peer, frame);
     }
 }

@@ -35,6 +35,7 @@ typedef struct {
     Inbox *inboxes;
     uint64_t *uses; /* how often each of our slots has been filled */
     uint64_t serials;
+    uint64_t mark;
     size_t evicted_bytes;
     bool short_of_slots; /* in the current pass */
     bool closed;

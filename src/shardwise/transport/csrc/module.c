@@ -1,9 +1,10 @@
 /* The Python face of the core. Endpoints and operations are capsules; _shm.pyi describes the functions. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "inspect.h" /* first, for Python.h */
+
 #include <stdlib.h>
 #include <string.h>
 
+#include "direct.h"
 #include "driving.h"
 
 typedef struct {
@@ -16,10 +17,8 @@ typedef struct {
 typedef struct {
     Operation *op;
     Attachment *attachment;
-    PyObject *owners; /* of all the memory that the operation points into */
+    PyObject *owners[2]; /* of all the memory that the operation points into */
 } Handle;
-
-static PyObject *name_data_ptr, *name_is_contiguous, *name_is_cpu, *name_f_back, *name_co_filename;
 
 /* A forked child shares the segment, but is not the rank. */
 static unsigned forks;
@@ -71,10 +70,18 @@ static PyObject *py_attach(PyObject *module, PyObject *args) {
         free(attachment);
         return fits ? PyErr_NoMemory() : PyErr_Format(PyExc_ValueError, "The segment does not fit %d ranks.", ranks);
     }
+    show_mark(&attachment->endpoint);
     attachment->memory = memory;
     attachment->library_paths = Py_NewRef(paths);
     attachment->forks = forks;
     return PyCapsule_New(attachment, "endpoint", drop_attachment);
+}
+
+static PyObject *py_probe(PyObject *module, PyObject *capsule) {
+    Attachment *attachment;
+    if (!as_attachment(capsule, &attachment))
+        return NULL;
+    return PyLong_FromLong(probe_peers(&attachment->endpoint));
 }
 
 static PyObject *py_serve(PyObject *module, PyObject *args) {
@@ -115,84 +122,15 @@ static PyObject *py_waited(PyObject *module, PyObject *capsule) {
 
 /* Starting an operation */
 
-static bool is_library(PyObject *paths, const char *file) {
-    for (Py_ssize_t i = 0; i < PyTuple_Size(paths); i++) {
-        const char *path = PyBytes_AsString(PyTuple_GetItem(paths, i));
-        if (path && strncmp(file, path, strlen(path)) == 0)
-            return true;
-    }
-    return false;
-}
-
-/* calls.user_line, at a fraction of its cost: the line's number as an int32, then the file's name. */
-static void find_user_line(PyObject *paths, char line[LINE_BYTES]) {
-    PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame());
-    while (frame) {
-        PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
-        PyObject *name = PyObject_GetAttr(code, name_co_filename);
-        const char *file = name ? PyUnicode_AsUTF8AndSize(name, NULL) : NULL;
-        PyObject *back = file && is_library(paths, file) ? PyObject_GetAttr(frame, name_f_back) : NULL;
-        if (back == Py_None)
-            Py_CLEAR(back);
-        if (file && !back) {
-            int32_t number = PyFrame_GetLineNumber((PyFrameObject *)frame);
-            const char *slash = strrchr(file, '/');
-            memcpy(line, &number, sizeof number);
-            strncpy(line + sizeof number, slash ? slash + 1 : file, LINE_BYTES - sizeof number - 1);
-        }
-        Py_XDECREF(name);
-        Py_DECREF(code);
-        Py_DECREF(frame);
-        frame = back;
-    }
-    PyErr_Clear(); /* a call is worth making without its line */
-}
-
-static bool is_true(PyObject *answer) {
-    Py_XDECREF(answer);
-    return answer == Py_True;
-}
-
-static bool find_address(PyObject *operand, char **address) {
-    if (PyBytes_CheckExact(operand))
-        return (*address = PyBytes_AsString(operand));
-    if (!is_true(PyObject_GetAttr(operand, name_is_cpu)) ||
-        !is_true(PyObject_CallMethodObjArgs(operand, name_is_contiguous, NULL))) {
-        if (!PyErr_Occurred())
-            PyErr_SetString(PyExc_ValueError, "Shared memory carries contiguous CPU tensors only.");
-        return false;
-    }
-    PyObject *number = PyObject_CallMethodObjArgs(operand, name_data_ptr, NULL);
-    *address = number ? PyLong_AsVoidPtr(number) : NULL;
-    Py_XDECREF(number);
-    if (!*address && !PyErr_Occurred()) {
-        PyObject *count = PyObject_CallMethod(operand, "numel", NULL);
-        if (count && PyObject_IsTrue(count))
-            PyErr_SetString(PyExc_TypeError, "This tensor holds no data of its own. Communicate a plain tensor.");
-        Py_XDECREF(count);
-    }
-    return !PyErr_Occurred();
-}
-
-static Operation *prepare(Attachment *attachment, PyObject *words, PyObject *description, int64_t tag,
-                          PyObject *operands) {
+static Operation *prepare(PyObject *words, PyObject *description, int64_t tag, Py_ssize_t operands) {
     const Plan *plan = (const Plan *)PyBytes_AsString(words);
-    if (PyTuple_Size(operands) != plan->tensors || PyBytes_Size(description) > DESCRIPTION_BYTES) {
-        PyErr_SetString(PyExc_ValueError, "The plan does not fit its operands.");
-        return NULL;
-    }
+    if (operands != plan->tensors || PyBytes_Size(description) > DESCRIPTION_BYTES)
+        return (Operation *)PyErr_Format(PyExc_ValueError, "The plan does not fit its operands.");
     Operation *op = operation_new(plan, tag);
     if (!op)
         return (Operation *)PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < plan->tensors; i++) {
-        if (!find_address(PyTuple_GetItem(operands, i), &op->tensors[i])) {
-            operation_free(op);
-            return NULL;
-        }
-    }
     op->description = PyBytes_AsString(description);
     op->description_bytes = PyBytes_Size(description);
-    find_user_line(attachment->library_paths, op->line);
     return op;
 }
 
@@ -211,21 +149,14 @@ static void drop_handle(PyObject *capsule) {
         cancel(&handle->attachment->endpoint, handle->op);
         operation_free(handle->op);
     }
-    Py_DECREF(handle->owners);
+    Py_DECREF(handle->owners[0]);
+    Py_DECREF(handle->owners[1]);
     free(handle);
 }
 
-static PyObject *py_start(PyObject *module, PyObject *args) {
-    Attachment *attachment;
-    PyObject *words, *description, *operands;
-    long long tag;
-    double seconds;
-    if (!PyArg_ParseTuple(args, "O&SSLO!d", as_attachment, &attachment, &words, &description, &tag, &PyTuple_Type,
-                          &operands, &seconds))
-        return NULL;
-    Operation *op = prepare(attachment, words, description, tag, operands);
-    if (!op)
-        return NULL;
+/* Gives None if the operation is done with, or else a capsule that keeps `owner` and `other_owner` alive. */
+static PyObject *launch(Attachment *attachment, Operation *op, double seconds, PyObject *owner, PyObject *other_owner) {
+    find_user_line(attachment->library_paths, op->line);
     Status status;
     Py_BEGIN_ALLOW_THREADS
     status = drive(&attachment->endpoint, op, (Effort){.post = true, .ns = nanoseconds(seconds)});
@@ -237,13 +168,56 @@ static PyObject *py_start(PyObject *module, PyObject *args) {
     Handle *handle = malloc(sizeof(Handle));
     PyObject *capsule = handle ? PyCapsule_New(handle, "operation", drop_handle) : PyErr_NoMemory();
     if (capsule) {
-        *handle = (Handle){op, attachment, Py_NewRef(args)};
+        *handle = (Handle){op, attachment, {Py_NewRef(owner), Py_NewRef(other_owner)}};
     } else {
         cancel(&attachment->endpoint, op);
         operation_free(op);
         free(handle);
     }
     return capsule;
+}
+
+static PyObject *py_start(PyObject *module, PyObject *args) {
+    Attachment *attachment;
+    PyObject *words, *description, *operands;
+    long long tag;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "O&SSLO!d", as_attachment, &attachment, &words, &description, &tag, &PyTuple_Type,
+                          &operands, &seconds))
+        return NULL;
+    Operation *op = prepare(words, description, tag, PyTuple_Size(operands));
+    for (Py_ssize_t i = 0; op && i < PyTuple_Size(operands); i++) {
+        if (!find_address(PyTuple_GetItem(operands, i), &op->tensors[i])) {
+            operation_free(op);
+            return NULL;
+        }
+    }
+    return op ? launch(attachment, op, seconds, args, Py_None) : NULL;
+}
+
+static PyObject *py_repeat(PyObject *module, PyObject *args) {
+    Attachment *attachment;
+    PyObject *known, *key, *x, *out;
+    long long tag;
+    double seconds;
+    if (!PyArg_ParseTuple(args, "O&O!OOOLd", as_attachment, &attachment, &PyDict_Type, &known, &key, &x, &out, &tag,
+                          &seconds))
+        return NULL;
+    char *addresses[2];
+    PyObject *signature = plain_signature(key, x, out, addresses);
+    PyObject *entry = signature ? Py_XNewRef(PyDict_GetItem(known, signature)) : NULL; /* an unhashable key is a miss */
+    Py_XDECREF(signature);
+    if (!entry)
+        Py_RETURN_NONE;
+    Operation *op = prepare(PyTuple_GetItem(entry, 0), PyTuple_GetItem(entry, 1), tag, 2);
+    if (op)
+        memcpy(op->tensors, addresses, sizeof addresses);
+    PyObject *started = op ? launch(attachment, op, seconds, args, entry) : NULL, *result = NULL;
+    if (started)
+        result = started == Py_None ? Py_NewRef(Py_True) : PyTuple_Pack(2, PyTuple_GetItem(entry, 2), started);
+    Py_XDECREF(started);
+    Py_DECREF(entry);
+    return result;
 }
 
 /* Operations under way */
@@ -333,11 +307,13 @@ static PyObject *py_arrivals(PyObject *module, PyObject *capsule) {
 static PyMethodDef functions[] = {
     {"size", py_size, METH_VARARGS, NULL},
     {"attach", py_attach, METH_VARARGS, NULL},
+    {"probe", py_probe, METH_O, NULL},
     {"serve", py_serve, METH_VARARGS, NULL},
     {"close", py_close, METH_O, NULL},
     {"gone", py_gone, METH_VARARGS, NULL},
     {"waited", py_waited, METH_O, NULL},
     {"start", py_start, METH_VARARGS, NULL},
+    {"repeat", py_repeat, METH_VARARGS, NULL},
     {"wait", py_wait, METH_VARARGS, NULL},
     {"status", py_status, METH_VARARGS, NULL},
     {"cancel", py_cancel, METH_O, NULL},
@@ -349,11 +325,6 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_shm", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__shm(void) {
-    name_data_ptr = PyUnicode_InternFromString("data_ptr");
-    name_is_contiguous = PyUnicode_InternFromString("is_contiguous");
-    name_is_cpu = PyUnicode_InternFromString("is_cpu");
-    name_f_back = PyUnicode_InternFromString("f_back");
-    name_co_filename = PyUnicode_InternFromString("co_filename");
     pthread_atfork(NULL, NULL, count_fork);
-    return PyErr_Occurred() ? NULL : PyModule_Create(&definition);
+    return prepare_inspection() ? PyModule_Create(&definition) : NULL;
 }

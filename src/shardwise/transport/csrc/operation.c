@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "direct.h"
 #include "kernels.h"
-
-static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+#include "walk.h"
 
 /* Reading the plan */
 
@@ -36,6 +36,7 @@ static void begin_phase(Endpoint *self, Operation *op) {
     op->own_target = read_layout(op);
     op->own_done = 0;
     op->compared = false;
+    op->disjoint = is_worth_lending(op) && reads_nothing_it_writes(op);
     op->balance = op->plan->balance;
     op->serial = ++self->serials;
     op->phases_begun++;
@@ -65,47 +66,14 @@ void operation_free(Operation *op) {
     free(op);
 }
 
-/* Walking over the spans that meet bytes [start, stop) of a stream */
-
-typedef struct {
-    const Layout *layout;
-    int64_t start, stop;
-    int64_t index, at, nbytes; /* the current span, and the part of it that lies in the range */
-} Walk;
-
-static Walk walk_over(const Layout *layout, int64_t start, int64_t nbytes) {
-    int64_t low = 0, high = layout->count;
-    while (low < high) {
-        int64_t middle = (low + high) / 2;
-        if (layout->spans[middle].at + layout->spans[middle].nbytes <= start)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return (Walk){.layout = layout, .start = start, .stop = start + nbytes, .index = low - 1};
-}
-
-static bool step(Walk *walk) {
-    if (++walk->index >= walk->layout->count || walk->layout->spans[walk->index].at >= walk->stop)
-        return false;
-    const Span *span = &walk->layout->spans[walk->index];
-    walk->at = span->at > walk->start ? span->at : walk->start;
-    walk->nbytes = smaller(span->at + span->nbytes, walk->stop) - walk->at;
-    return true;
-}
-
-/* `layout` is the one being walked, or one with the same places in the stream. */
-static char *address(const Operation *op, const Layout *layout, const Walk *walk) {
-    const Span *span = &layout->spans[walk->index];
-    return op->tensors[span->tensor] + span->offset + (walk->at - span->at);
-}
-
 /* Sending */
 
 static bool all_sent(const Outflow *flow) { return flow->frames > 0 && flow->sent == flow->layout->length; }
 
 /* Whether the next frame must wait for its readers, who are then added to `holders`. */
 static bool held_back(const Endpoint *self, const Operation *op, const Outflow *flow, RankSet *holders) {
+    if (flow->lent)
+        return still_held(self, flow->recent[0], holders);
     if (op->plan->flags & COLLECTIVE)
         return flow->frames >= WINDOW && still_held(self, flow->recent[flow->frames % WINDOW], holders);
     for (int peer = 0; peer < self->geometry.ranks; peer++) { /* a message for a rank that has left must fail */
@@ -121,6 +89,12 @@ static void send_frame(Endpoint *self, Operation *op, Outflow *flow) {
     RankSet holders = {0};
     if (all_sent(flow) || held_back(self, op, flow, &holders))
         return;
+    if (flow->lent) { /* and given back */
+        flow->sent = flow->layout->length;
+        flow->lent = NULL;
+        op->moves++;
+        return;
+    }
     Ticket ticket;
     Header *header = take_slot(self, &ticket);
     if (!header)
@@ -135,11 +109,14 @@ static void send_frame(Endpoint *self, Operation *op, Outflow *flow) {
         .digest = op->plan->digest,
         .balance = op->plan->balance,
         .nbytes = (uint32_t)nbytes,
-        .about_bytes = flow->frames ? 0 : (uint32_t)(LINE_BYTES + op->description_bytes),
+        .about_bytes = flow->frames ? 0 : (uint16_t)(LINE_BYTES + op->description_bytes),
     };
-    bool wanted = op->outcome != DISAGREED; /* every member sees the same headers, and will drop the frame too */
-    for (Walk walk = walk_over(flow->layout, flow->sent, nbytes); wanted && step(&walk);)
-        memcpy(payload_of(header) + (walk.at - walk.start), address(op, flow->layout, &walk), walk.nbytes);
+    if (lend(self, op, flow, ticket, header)) {
+        nbytes = 0;
+    } else if (op->outcome != DISAGREED) { /* if it is, every member sees so too, and will drop the frame */
+        for (Walk walk = walk_over(flow->layout, flow->sent, nbytes); step(&walk);)
+            memcpy(payload_of(header) + (walk.at - walk.start), address(op, flow->layout, &walk), walk.nbytes);
+    }
     if (header->about_bytes) {
         memcpy(about_of(header), op->line, LINE_BYTES);
         memcpy(about_of(header) + LINE_BYTES, op->description, op->description_bytes);
@@ -222,7 +199,7 @@ static bool compare(Endpoint *self, Operation *op) {
  * `limit` is how far that holds. */
 
 static void use_up(Endpoint *self, Operation *op, Inflow *flow, Frame *frame) {
-    flow->taken += frame->header->nbytes;
+    flow->taken = frame->header->lent ? flow->length : flow->taken + frame->header->nbytes;
     flow->done = flow->taken == flow->length;
     release_frame(self, flow->peer, frame);
     op->moves++;
@@ -230,6 +207,11 @@ static void use_up(Endpoint *self, Operation *op, Inflow *flow, Frame *frame) {
 
 static void receive_frame(Endpoint *self, Operation *op, Inflow *flow, int64_t limit) {
     Frame *frame = next_frame(self, flow);
+    if (frame && frame->header->lent) {
+        if (op->outcome != DONE || fetch(self, op, flow, frame->header, limit))
+            use_up(self, op, flow, frame);
+        return;
+    }
     if (!frame || flow->taken + frame->header->nbytes > limit)
         return;
     const char *payload = payload_of(frame->header);
@@ -244,6 +226,9 @@ static void receive_frame(Endpoint *self, Operation *op, Inflow *flow, int64_t l
 
 static void copy_chunks(Endpoint *self, Operation *op, int64_t limit) {
     int64_t length = op->outcome == DONE ? op->own_target->length : 0;
+    bool uncopied = !op->disjoint && op->own_done < length; /* then what arrives might overwrite our own part */
+    for (int i = 0; i < op->phase->inflows && op->outcome != UNREADABLE; i++)
+        receive_frame(self, op, &op->inflows[i], uncopied ? smaller(limit, op->own_done) : limit);
     int64_t nbytes = smaller(self->geometry.chunk, length - op->own_done);
     if (nbytes > 0 && op->own_done + nbytes <= limit) {
         for (Walk walk = walk_over(op->own_target, op->own_done, nbytes); step(&walk);) {
@@ -254,10 +239,6 @@ static void copy_chunks(Endpoint *self, Operation *op, int64_t limit) {
         op->own_done += nbytes;
         op->moves++;
     }
-    if (op->own_done < length)
-        limit = smaller(limit, op->own_done);
-    for (int i = 0; i < op->phase->inflows; i++)
-        receive_frame(self, op, &op->inflows[i], limit);
 }
 
 /* Every rank combines the members in their own order, so that all get the same bits. */
@@ -314,6 +295,8 @@ void operation_cancel(Endpoint *self, Operation *op) {
     for (Inflow *flow = op->inflows; flow < op->inflows + op->phase->inflows; flow++)
         for (Frame *frame; (frame = next_frame(self, flow));)
             release_frame(self, flow->peer, frame);
+    for (Outflow *flow = op->outflows; flow < op->outflows + op->phase->outflows; flow++)
+        revoke_loan(self, flow);
     end(self, op, CANCELLED);
 }
 
@@ -327,17 +310,21 @@ static void advance(Endpoint *self, Operation *op) {
     if (!op->compared && !compare(self, op))
         return;
     if (op->phase->op == COPY || op->outcome != DONE)
-        copy_chunks(self, op, limit);
+        copy_chunks(self, op, op->disjoint ? INT64_MAX : limit);
     else
         reduce_chunk(self, op, limit);
 
     bool finished = limit == INT64_MAX && (op->outcome != DONE || op->own_done == op->own_target->length);
     for (int i = 0; i < op->phase->inflows; i++)
         finished &= op->inflows[i].done;
-    if (finished && op->outcome == DONE && op->phases_begun < op->plan->phases)
+    if (op->outcome == UNREADABLE) {
+        operation_cancel(self, op);
+        op->status = UNREADABLE;
+    } else if (finished && op->outcome == DONE && op->phases_begun < op->plan->phases) {
         begin_phase(self, op);
-    else if (finished)
+    } else if (finished) {
         end(self, op, op->outcome);
+    }
 }
 
 /* A group's collectives run one after another. This is the one that `op` waits behind, or `op` itself. */
@@ -367,9 +354,10 @@ bool advance_all(Endpoint *self) {
 /* `absent` have not made the call. `behind` have, or need not, but hold it up all the same. */
 void find_waits(Endpoint *self, Operation *op, RankSet *absent, RankSet *behind) {
     for (Inflow *flow = op->inflows; flow < op->inflows + op->phase->inflows; flow++) {
+        Frame *frame = next_frame(self, flow);
         if (!flow->bound && flow->peer != ANY_PEER)
             set_add(absent, flow->peer);
-        else if (op->compared && !flow->done && !next_frame(self, flow))
+        else if (op->compared && !flow->done && (!frame || frame->header->lent))
             set_add(behind, flow->peer);
     }
     for (Outflow *flow = op->outflows; flow < op->outflows + op->phase->outflows; flow++)

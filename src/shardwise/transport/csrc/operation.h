@@ -7,13 +7,14 @@
 
 enum { WINDOW = 4 }; /* the most frames of a collective's stream that may wait to be read */
 
-typedef enum { UNDER_WAY, DONE, DISAGREED, CANCELLED, OUT_OF_MEMORY } Status;
+typedef enum { UNDER_WAY, DONE, DISAGREED, CANCELLED, OUT_OF_MEMORY, UNREADABLE } Status;
 
 typedef struct {
     const Layout *layout;
     const RankSet *targets;
     int64_t frames, sent;
     Ticket recent[WINDOW];
+    Header *lent; /* the frame with which the readers copy the stream out of our tensors, until they give it back */
 } Outflow;
 
 typedef struct {
@@ -52,6 +53,7 @@ typedef struct Operation {
     const Layout *own_source, *own_target;
     int64_t own_done;
     bool compared;
+    bool disjoint;  /* the phase is known to write nothing that it reads */
     Status outcome; /* if not DONE, what arrives is dropped, which leaves the group fit for its next call */
 } Operation;
 

@@ -1,5 +1,5 @@
 /* What one rank does in one call, as encoding.py writes it: a Plan, then for each phase a Phase, its outflows
- * (a RankSet and a Layout each), its inflows (a peer and a Layout each), and the Layouts of its own source and target. */
+ * (a RankSet and a Layout each), its inflows (a peer and a Layout each), and Layouts of its own source and target. */
 #ifndef SHARDWISE_PLAN_H
 #define SHARDWISE_PLAN_H
 

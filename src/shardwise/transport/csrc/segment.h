@@ -34,6 +34,9 @@ typedef struct {
     alignas(CACHE_LINE) _Atomic uint32_t starved; /* out of slots: readers should move its frames to their heaps */
     _Atomic uint32_t gone;
     _Atomic int32_t cpu; /* one more than the core that the rank last ran on */
+    alignas(CACHE_LINE) int32_t pid;
+    uint64_t mark, mark_address;          /* a peer that finds `mark` at this address can read this very process */
+    _Atomic uint64_t can_read[MASK_WORDS]; /* the peers whose memory this rank can read */
 } Presence;
 
 /* It has room for the sender's whole pool, so it cannot overflow and needs no shared head. */
@@ -57,7 +60,9 @@ typedef struct {
     uint64_t digest;  /* of all that the ranks must agree on */
     uint64_t balance; /* sums to zero over the members if what is sent is what is expected */
     uint32_t nbytes;
-    uint32_t about_bytes;
+    uint16_t about_bytes;
+    bool lent;               /* the payload is the addresses of the whole stream's spans in the sender */
+    _Atomic uint8_t revoked; /* the sender no longer keeps that memory as it was */
 } Header;
 
 _Static_assert(sizeof(Header) == CACHE_LINE, "the payload must begin on a cache line");
