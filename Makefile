@@ -43,4 +43,5 @@ test-latest-torch:
 $(READY): pyproject.toml setup.py $(wildcard src/shardwise/*/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q "torch==$(TORCH)" -e ".[dev]"
+	$(BIN)/python -m compileall -q src
 	touch $@

@@ -1,61 +1,29 @@
-"""Write PyTorch for one device, say how it is cut, and get the one-device answer."""
+"""Write PyTorch for one device, say how it is cut, and get the one-device answer.
 
-from shardwise import collectives, pipelining, sequence
-from shardwise.errors import CheckpointError, CollectiveError, FallbackWarning, RankError, ShardwiseError
-from shardwise.mesh import DeviceMesh, make_mesh
-from shardwise.runtime import init, launch, rank, record, simulate, world_size
-from shardwise.tensor import (
-    DTensor,
-    Partial,
-    Replicate,
-    Shard,
-    distribute_tensor,
-    empty,
-    full,
-    local_map,
-    ones,
-    rand,
-    randn,
-    register_rule,
-    zeros,
-)
-from shardwise.training import check, load, parallelize, save
+Importing the package only registers the `torch.distributed` backend. The rest loads when a name is first used.
+"""
+
+import importlib as _importlib
+import importlib.util as _util
+import typing as _typing
+
 from shardwise.transport import backend as _backend
 
 _backend.register()
 
-__all__ = [
-    "CheckpointError",
-    "CollectiveError",
-    "DTensor",
-    "DeviceMesh",
-    "FallbackWarning",
-    "Partial",
-    "RankError",
-    "Replicate",
-    "Shard",
-    "ShardwiseError",
-    "check",
-    "collectives",
-    "distribute_tensor",
-    "empty",
-    "full",
-    "init",
-    "launch",
-    "load",
-    "local_map",
-    "make_mesh",
-    "ones",
-    "parallelize",
-    "pipelining",
-    "rand",
-    "randn",
-    "rank",
-    "record",
-    "register_rule",
-    "save",
-    "sequence",
-    "simulate",
-    "world_size",
-    "zeros",
-]
+if _typing.TYPE_CHECKING:
+    from shardwise._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name.isidentifier() and _util.find_spec(f"{__name__}.{name}"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            api = _importlib.import_module(f"{__name__}._api")
+            globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")
