@@ -21,7 +21,6 @@ from shardwise.tensor import (
 )
 from shardwise.training import check, load, parallelize, save
 
-
 __all__ = [
     "CheckpointError",
     "CollectiveError",
