@@ -4,7 +4,6 @@ It is a memfd, handed over a socket without a path. So it has no name that a kil
 not count against /dev/shm.
 """
 
-import contextlib
 import fcntl
 import mmap
 import os
@@ -12,6 +11,7 @@ import pickle
 import secrets
 import socket
 import struct
+import weakref
 import zlib
 from collections.abc import Sequence
 
@@ -75,21 +75,18 @@ class Segment:
         self.places = {member: place for place, member in enumerate(ranks)}
         self._rank = rank
         self._posts_at = core_bytes
-        self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False  # at exit the lock must outlast the last call
         size = core_bytes + len(ranks) * _POST_BYTES
         os.ftruncate(descriptor, size)
         self.memory = mmap.mmap(descriptor, size)
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self.places[rank])
 
-    def __del__(self) -> None:
-        with contextlib.suppress(AttributeError):
-            self._file.close()
-
     def is_dead(self, rank: int) -> bool:
         if rank == self._rank:
             return False
         try:
-            fcntl.lockf(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, self.places[rank])
+            fcntl.lockf(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, self.places[rank])
         except OSError:
             return False
         return True
