@@ -73,7 +73,10 @@ class Case:
         if self.variant != "out":
             return self.function(*args, **kwargs)
         plain_args, plain_kwargs = tree_map(_copied, self.arguments)
-        out = tree_map(lambda each: place(torch.ones_like(each)), self.function(*plain_args, **plain_kwargs))
+        direct = self.function(*plain_args, **plain_kwargs)
+        written = self.function(*plain_args, **plain_kwargs, out=tree_map(torch.ones_like, direct))
+        torch.testing.assert_close(written, direct, equal_nan=True)  # a few of PyTorch's out= forms are wrong
+        out = tree_map(lambda each: place(torch.ones_like(each)), direct)
         return self.function(*args, **kwargs, out=out), out
 
     def __str__(self):

@@ -107,7 +107,7 @@ def counted(title, results, verbose, has_fallback=True):
 def main():
     options = parser(__doc__)
     options.add_argument("names", nargs="*", help="sweep only these ops")
-    options.add_argument("--samples", type=int, default=5, help="the most samples of each op")
+    options.add_argument("--samples", type=int, default=3, help="the most samples of each op")
     options.add_argument("--share", type=float, default=1, help="sweep only this share of the ops, chosen by the seed")
     options.add_argument("--dtype", help="use this dtype, such as int64, in place of the most precise one")
     options.add_argument("--seed", type=int, default=0)

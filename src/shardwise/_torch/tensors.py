@@ -30,7 +30,7 @@ def never_compiled(target: Function) -> Function:
 
 def version(tensor: Tensor) -> int | None:
     """A number that every write to `tensor` changes, or None if a write could go unnoticed."""
-    if tensor.is_inference() or hasattr(tensor.untyped_storage(), _UNVERSIONED):
+    if tensor.is_inference() or tensor.layout != torch.strided or hasattr(tensor.untyped_storage(), _UNVERSIONED):
         return None
     return tensor._version
 

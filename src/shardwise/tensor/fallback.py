@@ -59,20 +59,20 @@ def gathered(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     mesh = mesh_of(values)
     targets = set(map(id, written(func, args, kwargs)))
     operands = {id(value): value for value in values if isinstance(value, Tensor)}
-    wholes = {key: _Whole(value, Layout(mesh, value.shape)) for key, value in operands.items()}
+    wholes = {key: _Whole(value, Layout(mesh, value.shape), key in targets) for key, value in operands.items()}
     args, kwargs = tree_unflatten(
         [wholes[id(each)].piece if id(each) in wholes else each for each in values], structure
     )
     result = func(*args, **kwargs)
-    for key, whole in wholes.items():
-        if key in targets or version(whole.piece) != whole.version:
+    for whole in wholes.values():
+        if whole.was_written():
             whole.write_back()
 
     def wrapped(output: Any) -> Any:
         if not isinstance(output, Tensor):
             return output
         if output.layout != torch.strided:
-            return output  # a sparse tensor has no pieces, and as a plain tensor it counts as replicated
+            return leave(output, Layout(mesh, output.shape))  # a sparse tensor has no pieces, so it is a plain one
         layout = Layout(mesh, output.shape).like(output)
         for whole in wholes.values():
             if output is whole.piece:
@@ -89,24 +89,37 @@ def gathered(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 class _Whole:
     """One operand of a gathered call."""
 
-    def __init__(self, operand: Tensor, layout: Layout) -> None:
-        self.operand, self.layout = operand, layout
+    def __init__(self, operand: Tensor, layout: Layout, is_target: bool) -> None:
+        self.operand, self.layout, self.is_target = operand, layout, is_target
         self.view: DTensor | None = None
         piece = piece_of(operand, layout)
         self.own = operand._local if isinstance(operand, DTensor) else operand
-        if piece is not self.own:
+        # A plain target may take on a gradient, which has to leave the ranks' convention on the way back.
+        if piece is not self.own or (is_target and piece is operand and torch.is_grad_enabled()):
             strides = operand._layout.dense.strides if isinstance(operand, DTensor) else None
             if strides:
                 piece = piece.new_empty_strided(piece.shape, strides).copy_(piece)
             elif not isinstance(operand, DTensor) or operand._layout.partial or shares_storage(piece, self.own):
                 piece = piece.clone()  # the op may write to it
         self.piece, self.version = piece, version(piece)
+        # Kernels update running statistics without a new version, and inference tensors have no versions.
+        doubtful = self.version is None or (piece.ndim == 1 and not piece.requires_grad)
+        comparable = piece is not self.own and piece.layout == torch.strided and not layout.outside
+        self.before = piece.detach().clone() if doubtful and comparable and not is_target else None
+
+    def was_written(self) -> bool:
+        piece, before = self.piece, self.before
+        if self.is_target or version(piece) != self.version:
+            return True
+        return before is not None and not torch.allclose(piece, before, rtol=0, atol=0, equal_nan=True)
 
     def write_back(self) -> None:
         operand, piece = self.operand, self.piece
         if piece is self.own and (not isinstance(operand, DTensor) or piece.shape == operand.shape):
             return
-        if piece.shape != operand.shape:
+        if piece.shape != operand.shape and not isinstance(operand, DTensor):
+            operand.resize_(piece.shape)
+        elif piece.shape != operand.shape:
             raise RuntimeError("A sharded tensor cannot be resized in place. Use the op's out-of-place form.")
         if isinstance(operand, DTensor):
             operand._local.copy_(move(piece, self.layout, operand._layout))

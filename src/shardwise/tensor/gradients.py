@@ -74,7 +74,7 @@ class _Leaving(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, piece: Tensor, layout: Layout) -> Tensor:
         ctx.owner = layout
-        return leave(piece, layout) if layout.outside else piece
+        return leave(piece, layout) if layout.outside or piece.layout != torch.strided else piece
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -59,7 +59,8 @@ class Plan:
         if not isinstance(piece, Tensor):
             return piece
         layout = self.outputs.get((index, piece.shape)) or self._output(index, piece.shape)
-        if self.thin:
+        # An elementwise kernel builds its usual graph on empty pieces, and may have no gradient on any rank.
+        if self.thin and not self.labels.elementwise:
             piece = connected(piece, pieces)
         return result_of(piece, layout) if self.partial else wrap(piece, layout)
 

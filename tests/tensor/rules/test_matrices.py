@@ -21,6 +21,7 @@ test_matrices = table(
         "norms": (lambda x: (linalg.matrix_norm(x), linalg.matrix_norm(x, "nuc")), [TWO], ""),
         "cross": (linalg.cross, [((2, 3), ROWS), ((1, 3), None)], ""),
         "einsum": (lambda x, y: torch.einsum("bik,kj->bij", x, y), [((2, 3, 4), LAST), ((4, 5), ROWS)], ""),
+        "addmv": (torch.addmv, [((), None), ((2, 4), ROWS), ((4,), WHOLE)], ""),
         "bilinear": (torch.bilinear, [((4, 2), COLUMNS), ((4, 3), WHOLE), ((5, 2, 3), sw.Shard(1)), ((5,), None)], ""),
     }
 )

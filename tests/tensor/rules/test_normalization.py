@@ -30,6 +30,8 @@ test_norms = table(
         "group norm on batch": (group_norm, [((2, 4, 3), ROWS), *GAINS], ""),
         "group norm between groups": (group_norm, [((2, 4, 3), COLUMNS), *GAINS], ""),
         "group norm on width": (group_norm, [((2, 4, 5), LAST), *GAINS], "all_reduce all_reduce"),
+        # A rank's stand-in for its empty piece has variance 0.
+        "group norm without eps": (lambda x, w: F.group_norm(x, 2, w, eps=0), [((2, 4, 3), ROWS), GAINS[0]], ""),
         "instance norm": (F.instance_norm, [((2, 4, 3), ROWS)], ""),
         "layer norm of a cut dim": (lambda x: F.layer_norm(x, (5,)), [((2, 5), LAST)], "all_reduce all_reduce"),
         "softmax of a cut dim": (lambda x: x.softmax(0), [((2, 5), ROWS)], "all_reduce all_reduce"),

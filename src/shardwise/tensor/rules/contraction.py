@@ -78,7 +78,7 @@ _ADDING = {
 
 @rule(" ".join(_ADDING))
 def add_product(func: Op, input: Tensor, left: Tensor, right: Tensor, /, **scales: Any) -> Any:
-    return run(_added_to, lambda *pieces: func(*pieces, **scales), (input, left, right), _ADDING[func.__name__])
+    return run_filled(_added_to, lambda *pieces: func(*pieces, **scales), (input, left, right), _ADDING[func.__name__])
 
 
 rule(" ".join(f"T.{name}_" for name in _ADDING))(through_copy)

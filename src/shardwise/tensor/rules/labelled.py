@@ -25,6 +25,13 @@ def filled(piece: Tensor, dims: Iterable[int], filler: Filler = Tensor.new_zeros
     return piece
 
 
+def _without_gradient(piece: Any) -> Any:
+    """Stays in the graph but gets zeros, so that a NaN from a stand-in cannot reach a weight's gradient."""
+    if not isinstance(piece, Tensor) or not piece.requires_grad:
+        return piece
+    return torch.where(piece.new_zeros((), dtype=torch.bool), piece, piece.detach())
+
+
 def run_filled(
     labeller: Labeller, function: Op, operands: Sequence[Any], *params: Hashable, filler: Filler = Tensor.new_zeros
 ) -> Any:
@@ -41,6 +48,8 @@ def run_filled(
                 dims = [dim for dim, length in enumerate(layout.shape) if length and not layout.local_shape[dim]]
                 pieces[index] = filled(pieces[index], dims, filler)
                 lacking.update(labels[dim] for dim in dims)
+        if lacking.intersection(plan.labels.outputs[0]):
+            pieces = [_without_gradient(piece) for piece in pieces]
 
     def wrapped(piece: Tensor, index: int) -> Any:
         for dim, label in enumerate(plan.labels.outputs[index]):
