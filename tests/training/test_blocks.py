@@ -27,6 +27,7 @@ def layers(count, width=6):
         (holder(body=nn.ModuleDict({"embed": nn.Embedding(3, 6), "h": layers(2)})), "body.h.0 body.h.1"),
         (holder(named=nn.ModuleDict({"a": small.Layer(), "b": small.Layer()})), "named.a named.b"),
         (holder(trunk=layers(2, 40), head=small.mlp(2)), "trunk.0 trunk.1"),
+        (holder(stem=nn.Linear(6, 6), body=holder(one=small.Layer(), two=small.Layer())), "body.one body.two"),
         (small.Layer(), ""),
     ],
 )

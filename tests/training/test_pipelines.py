@@ -310,3 +310,42 @@ def test_a_dry_run_is_made_once_for_each_kind_of_batch():
         return len(calls)
 
     assert sw.simulate(steps, (small.seeded(small.Tagger),), ranks=2) == [2, 2]
+
+
+class Unlisted(nn.Module):
+    """Holds its blocks as attributes, and a weight of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.position = nn.Parameter(torch.randn(6))
+        self.first, self.second = small.Layer(), small.Layer()
+
+    def forward(self, x):
+        return self.second(self.first(x + self.position))
+
+
+@pytest.mark.parametrize("mesh", ["pp=2", "pp=2,fsdp=2"])
+def test_blocks_that_are_attributes(mesh):
+    x, target = small.regression().values()
+    small.assert_step_matches(small.seeded(Unlisted), {"x": x, "target": target}, mesh, small.squared_error)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_evaluation_of_a_model_with_a_weight_of_its_own(traced):
+    model, x = small.seeded(Unlisted), small.regression()["input"]
+    given = pipeline(model, (x,), split_spec={"second": SplitPoint.BEGINNING}) if traced else model
+    for output in sw.simulate(lambda rank, model: sw.parallelize(model, sw.make_mesh(pp=2))(x), (given,), ranks=2):
+        torch.testing.assert_close(output, (model(x),) if traced else model(x))
+
+
+@pytest.mark.parametrize("mesh", ["pp=2", "dp=2"])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_evaluation_of_a_transformer_encoder_with_padding(mesh):
+    @torch.no_grad()
+    def evaluate(rank, model):
+        return sw.parallelize(model, sw.make_mesh(mesh))(x, src_key_padding_mask=padding)
+
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval()
+    x, padding = torch.randn(7, 5, 4), small.tagging()["labels"] < 0
+    for output in sw.simulate(evaluate, (model,), ranks=2):
+        torch.testing.assert_close(output[~padding], model(x, src_key_padding_mask=padding)[~padding])

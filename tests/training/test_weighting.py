@@ -110,6 +110,7 @@ def test_weight_fn_gives_the_count_and_a_weight_of_zero_adds_nothing():
         (lambda output, batch: output.sum(), None, "does not end in a mean"),
         (small.cross_entropy, lambda batch: len(batch["labels"]), "weight_fn weights the microbatches as 4, 3, but"),
         (lambda output, batch: small.cross_entropy(output, batch) + output.square().mean(), None, "no weighting gives"),
+        (lambda output, batch: output.square().mean().sqrt(), None, "a root, a power or another curve"),
         (small.cross_entropy, lambda batch: -1, "weight_fn must give one number of at least 0"),
     ],
 )
@@ -131,3 +132,34 @@ def test_two_calls_add_their_gradients(mesh, microbatches):
     loss = sum(loss_fn(model(batch["tokens"]), batch) for batch in data)
     loss.backward()
     small.assert_same_step(results, (loss.detach(), small.gradients(model)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mesh", ["dp=1", "pp=2,dp=2"])
+def test_a_weight_of_the_loss_alone_is_rescaled_too(mesh):
+    def tempered(temperature):
+        return lambda output, batch: LOSSES["class weights"](output * temperature, batch)
+
+    def twice(rank, model, temperature):
+        model = sw.parallelize(model, sw.make_mesh(mesh), microbatches=3)
+        for _ in range(2):
+            model.forward_backward(batch, loss_fn=tempered(temperature))
+        return temperature.grad
+
+    model, batch = small.seeded(small.Tagger), small.tagging()
+    temperature = torch.tensor(1.5, dtype=torch.float64, requires_grad=True)
+    found = sw.simulate(twice, (model, temperature), ranks=models.ranks_of(mesh))[-1]
+    tempered(temperature)(model(batch["tokens"]), batch).backward()
+    torch.testing.assert_close(found, 2 * temperature.grad, **small.EXACT)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_penalty_that_sees_only_the_last_stage_is_warned_of():
+    def step(rank, model):
+        def penalised(output, batch):
+            return small.squared_error(output, batch) + sum(weight.square().sum() for weight in model.parameters())
+
+        sw.parallelize(model, sw.make_mesh(pp=2)).forward_backward(small.regression(), loss_fn=penalised)
+
+    with pytest.raises(sw.RankError, match="leaves out the other stages' weights"):
+        sw.simulate(step, (small.seeded(small.mlp),), ranks=2)

@@ -8,6 +8,7 @@ import torch
 from torch.autograd.graph import Node
 
 _MEAN, _SUM = 1, 2  # a loss function's reductions
+_CURVED = {"Sqrt", "Rsqrt", "Pow", "Reciprocal", "Exp", "Log", "Log2", "Log10", "Log1P", "Abs", "Sigmoid", "Tanh"}
 
 
 def gives_scalar(node: Node, output: int) -> bool:
@@ -23,6 +24,11 @@ def is_summed_loss(node: Node | None) -> bool:
 def only_reduces(node: Node) -> bool:
     """Whether the op is a sum, a mean or a division: the steps in which a mean over some dims may be taken."""
     return type(node).__name__.startswith(("SumBackward", "MeanBackward", "DivBackward"))
+
+
+def is_curved(node: Node) -> bool:
+    """Whether the op is a root, a power or the like, whose mean is not its value at the mean."""
+    return type(node).__name__.partition("Backward")[0] in _CURVED
 
 
 @torch.no_grad()

@@ -34,6 +34,26 @@ def custom_function_behind(tensors: Sequence[torch.Tensor]) -> str | None:
     return None
 
 
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
+def leaves_read_since(start: int, result: torch.Tensor) -> list[torch.Tensor]:
+    """The leaves that `result` reaches through nodes numbered from `start` on."""
+    found, seen = [], set()
+    stack: list[Any] = [result.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if is_leaf(node):
+                found.append(node.variable)
+            elif node._sequence_nr() >= start:
+                stack += [child for child, _ in node.next_functions]
+    return found
+
+
 def resists_splitting(node: Node) -> bool:
     """Whether `node` would fail, lose a gradient or repeat its work in a backward that wants only some gradients."""
     name = type(node).__name__

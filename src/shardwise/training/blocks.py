@@ -16,9 +16,14 @@ class Block(NamedTuple):
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
-    """The members of the model's outermost lists of modules, in the order of their definition."""
+    """The members of the model's outermost lists of modules, in the order of their definition.
+
+    A model without lists may hold its blocks as attributes: they are the largest set of siblings of one class.
+    """
     lists = [(size_of(module), _members(name, module)) for name, module in _outermost_lists("", model)]
-    largest = max((size for size, _ in lists), default=0)
+    if not lists:
+        return max(_siblings_of_one_class(model), key=lambda alike: sum(size_of(b.module) for b in alike), default=[])
+    largest = max(size for size, _ in lists)
     return [block for size, blocks in lists if size >= _SMALLEST_LIST * largest for block in blocks]
 
 
@@ -30,6 +35,15 @@ def _children(name: str, module: nn.Module) -> list[Block]:
     # named_children would skip the second mention of one module.
     children = module._modules.items()
     return [Block(f"{name}.{key}" if name else key, module, key, child) for key, child in children if child is not None]
+
+
+def _siblings_of_one_class(model: nn.Module) -> Iterator[list[Block]]:
+    for name, module in model.named_modules():
+        children = [child for child in _children(name, module) if size_of(child.module)]
+        for kind in dict.fromkeys(type(child.module) for child in children):
+            alike = [child for child in children if type(child.module) is kind]
+            if len(alike) > 1:
+                yield alike
 
 
 def _is_uniform(module: nn.Module) -> bool:

@@ -54,6 +54,13 @@ def refuse_per_block_outputs(model: nn.Module, arguments: Mapping[Any, Any]) -> 
             )
 
 
+def keep_padding(model: nn.Module) -> None:
+    """To evaluate, nn.TransformerEncoder would drop its padding into nested tensors, which cannot be cut or sent."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
 def own_loss(output: Any) -> Any:
     """The loss in a model's output, or None."""
     if isinstance(output, tuple) and not hasattr(output, "loss"):

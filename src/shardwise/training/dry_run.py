@@ -13,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from shardwise._torch.op_watching import Op, WatchOps, in_custom_function
 from shardwise._torch.pytree import tree_leaves, tree_map
 from shardwise.training.blocks import Block, find_blocks
+from shardwise.training.conventions import keep_padding
 from shardwise.training.parcels import pack, unpack
 from shardwise.training.randomness import generators_of
 from shardwise.training.state import Entry
@@ -71,6 +72,7 @@ class Skeleton:
                 f"A pipeline tries a copy of the model to see how its blocks depend on each other, but copy.deepcopy "
                 f"failed: {error}. Keep that attribute outside the model."
             ) from error
+        keep_padding(self._model)
         self._stubs = Stubs(find_blocks(self._model))
 
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Flow:

@@ -16,6 +16,7 @@ from shardwise.tensor.rules.loss import SeenLoss, watching_losses
 from shardwise.training.batches import Batch
 from shardwise.training.conventions import own_loss
 from shardwise.training.division import Call
+from shardwise.training.loss_weights import LossWeights
 from shardwise.training.placing import plain_parameters
 from shardwise.training.plans import attention_method
 from shardwise.training.randomness import keys_for
@@ -92,6 +93,7 @@ class Training(_Passes):
         super().__init__(steps, batch, steps.state.model)
         self._loss_fn = loss_fn
         self.weighting = Weighting(batch, weight_fn)
+        self.loss_weights = LossWeights(steps.state)
 
     def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
         watching: AbstractContextManager[list[SeenLoss]] = (
@@ -101,7 +103,7 @@ class Training(_Passes):
             output = run()
             if self._plain and self._loss_fn is not None:  # the dry run did not see whether that draws
                 output = map_leaves(lambda _, leaf: self._batch.lifted(leaf, microbatch), output)
-            loss = own_loss(output) if self._loss_fn is None else self._loss_fn(output, part)
+            loss = own_loss(output) if self._loss_fn is None else self.loss_weights.watch(self._loss_fn, output, part)
         # The other stages wait for gradients, so the step goes on, and all ranks raise at its end.
         if error := _fault_of(loss, self._loss_fn):
             self.weighting.error = error

@@ -63,6 +63,7 @@ def place_weights(state: State, read: Reader | None, stage_is_running: Callable[
             vars(new).update(attributes)
         for module, attribute in entry.slots:
             setattr(module, attribute, new)
+    incomplete.pop(state.model, None)  # calling the whole model is always right
     for module, name in incomplete.items():
         module.register_forward_pre_hook(_guard(name, stage_is_running))
 

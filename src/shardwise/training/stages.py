@@ -57,7 +57,8 @@ class Stages:
         if not blocks:
             raise ValueError(
                 f"A pipeline cuts a model between repeated blocks, but this {type(model).__name__} has no ModuleList "
-                "or Sequential with weights. Cut it with shardwise.pipelining.pipeline, and pass the Pipe."
+                "or Sequential with weights, and no two layers of one class. Cut it with "
+                "shardwise.pipelining.pipeline, and pass the Pipe."
             )
         refuse_per_block_outputs(model, {})
         self._model, self._entries, self._schedule, self._device = model, entries, schedule, device

@@ -16,7 +16,7 @@ from shardwise.pipelining.trees import Path, map_leaves
 from shardwise.tensor.leaves import deferred
 from shardwise.training import ties
 from shardwise.training.batches import Batch, Passing
-from shardwise.training.conventions import Signature
+from shardwise.training.conventions import Signature, keep_padding
 from shardwise.training.division import Division
 from shardwise.training.passes import Evaluation, LossFn, Training
 from shardwise.training.randomness import Randomness
@@ -42,6 +42,7 @@ class Steps:
     ) -> None:
         self.state, self.schedule, self.division, self.weights = state, schedule, division, weights
         self.seq_dims, self.attention, self.may_run_plain = seq_dims, attention, may_run_plain
+        keep_padding(state.model)
         self.signature = Signature(state.model)
         self.randomness = Randomness(state.device)
         self.own_forward = state.model.forward
@@ -98,6 +99,7 @@ class Steps:
                 for parameter in parameters:
                     if parameter.grad is not None:
                         parameter.grad._local.mul_(outcome.correction)
+                work.loss_weights.rescale(outcome.correction)
         if outcome.warning is not None:
             warnings.warn(outcome.warning, stacklevel=2)
         return torch.tensor(outcome.loss, dtype=outcome.dtype, device=state.device)
@@ -125,6 +127,7 @@ class Steps:
         """Only the last stage knows the loss and what was wrong with it, and all ranks must hear of both."""
         state, last = self.state, self.schedule.rank_of(self.schedule.stages - 1)
         outcome = work.weighting.outcome() if state.pipeline.index == last else Outcome()
+        outcome = outcome._replace(warning=outcome.warning or work.loss_weights.warning)
         reports = [(outcome, self.randomness.drew, ties.tied_with_gradients(state))]
         if state.pipeline.size > 1:
             reports = collectives.all_gather_object(reports[0], group=state.pipeline)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from shardwise._torch.divisors import divisor_of, gives_scalar, is_summed_loss, only_reduces
+from shardwise._torch.divisors import divisor_of, gives_scalar, is_curved, is_summed_loss, only_reduces
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.rules.loss import SeenLoss
 from shardwise.training import conventions
@@ -47,6 +47,7 @@ class Weighting:
         self._counts: dict[int, float] = {}
         self._losses: dict[int, Tensor] = {}
         self._undivided = False
+        self._curved = False
         self.error: str | None = None
 
     def weighted(self, microbatch: int, loss: Tensor, ops: Sequence[SeenLoss]) -> list[Tensor]:
@@ -59,7 +60,9 @@ class Weighting:
         if not self.watches:
             count = self._counts[microbatch] = float(self._given is None or self._given[microbatch] > 0)
             return [plain] if count else []
-        terms = self._terms[microbatch] = list(_counts_in(loss, ops))
+        means = list(_means_in(loss, ops))
+        terms = self._terms[microbatch] = [count for count, _ in means]
+        self._curved |= any(curved for _, curved in means)
         self._undivided |= not terms
         if self._given is not None:
             count = self._given[microbatch]
@@ -113,6 +116,12 @@ class Weighting:
                 f"The loss adds a mean over {weights} items in the microbatches to one over {_listed(term)}, so no "
                 "weighting gives the whole batch's gradient. Use microbatches=1, or choose the weights with weight_fn."
             )
+        if self._curved and len(used) > 1:
+            return (
+                "The loss is a root, a power or another curve of a mean, so the microbatches' losses do not add up to "
+                "the whole batch's. Use microbatches=1, or make loss_fn give the mean itself.",
+                None,
+            )
         return None, None
 
     def _default_count(self, microbatch: int, ops: Sequence[SeenLoss]) -> float:
@@ -130,13 +139,16 @@ class Weighting:
         return count * batch.rows / len(batch.rows_of(microbatch))
 
 
-def _counts_in(loss: Tensor, ops: Sequence[SeenLoss]) -> Iterator[float]:
-    """The count of each mean in `loss`. It follows the graph for as long as the values have no dims."""
+def _means_in(loss: Tensor, ops: Sequence[SeenLoss]) -> Iterator[tuple[float, bool]]:
+    """The count of each mean in `loss`, and whether a curve such as a root is taken of it.
+
+    It follows the graph for as long as the values have no dims.
+    """
     by_node = {_node_of(op.result): op for op in ops if op.reduction != "none"}
-    waiting: list[tuple[Node | None, float | None]] = [(_node_of(loss), None)]
+    waiting: list[tuple[Node | None, float | None, bool]] = [(_node_of(loss), None, False)]
     seen: set[Node | None] = {None}
     while waiting:
-        node, count = waiting.pop()
+        node, count, curved = waiting.pop()
         if node is None or node in seen:
             continue
         seen.add(node)
@@ -148,9 +160,9 @@ def _counts_in(loss: Tensor, ops: Sequence[SeenLoss]) -> Iterator[float]:
         operands = [(operand, slot) for operand, slot in node.next_functions if operand is not None]
         goes_on = count is not None and len(operands) == 1 and only_reduces(operands[0][0])  # as in x.mean(0).mean()
         if op is None and (goes_on or all(gives_scalar(*edge) for edge in operands)):
-            waiting += [(operand, count) for operand, _ in reversed(operands)]
+            waiting += [(operand, count, curved or is_curved(node)) for operand, _ in reversed(operands)]
         elif count is not None:
-            yield count
+            yield count, curved
 
 
 def _node_of(value: Tensor) -> Node | None:
