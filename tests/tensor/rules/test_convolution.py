@@ -1,15 +1,17 @@
 """Convolution, pooling and resampling. Two rows or channels on three ranks leave one rank an empty piece."""
 
+import random
 from functools import partial
 
 import pytest
 from torch.nn import functional as F
 
 import shardwise as sw
-from tests.tensor.oracle import assert_matches, values
+from tests.tensor.oracle import assert_matches, compare, grid, random_placements, values
 from tests.tensor.rules.cases import COLUMNS, LAST, ROWS, WHOLE, table
 
 IMAGES = (2, 2, 5, 4)
+FRAMES = sw.Shard(2)
 
 test_convolutions = table(
     {
@@ -24,8 +26,29 @@ test_convolutions = table(
         "transposed": (partial(F.conv_transpose2d, stride=2), [(IMAGES, COLUMNS), ((2, 3, 2, 2), ROWS)], ""),
         "transposed groups": (partial(F.conv_transpose1d, groups=2), [((3, 4, 5), ROWS), ((4, 3, 2), WHOLE)], ""),
         "width": (F.conv2d, [((3, 2, 5, 6), LAST), ((3, 2, 2, 2), None)], "all_to_all"),
+        "patches": (partial(F.conv3d, stride=(1, 2, 2)), [((1, 2, 7, 4, 4), FRAMES), ((3, 2, 1, 2, 2), None)], ""),
+        "fewer patches than ranks": (partial(F.conv1d, stride=2), [((1, 2, 4), LAST), ((3, 2, 2), None)], ""),
+        "parted patches": (partial(F.conv1d, stride=3), [((1, 2, 11), LAST), ((3, 2, 3), None)], "all_to_all"),
+        "from patches": (partial(F.conv_transpose1d, stride=2), [((1, 2, 5), LAST), ((2, 3, 2), None)], ""),
     }
 )
+
+
+def test_patches_under_any_cut():
+    def run(rank):
+        rng, mesh = random.Random(0), grid(2, 2)
+        for _ in range(25):
+            kernel, groups = [rng.randint(1, 3) for _ in range(2)], rng.randint(1, 2)
+            op = rng.choice([F.conv2d, F.conv_transpose2d])
+            options = {"stride": rng.choice([kernel, kernel, kernel[0]]), "padding": rng.choice([0, 0, (0, 1)])}
+            images = values(rng.randint(1, 2), 2, rng.randint(3, 8), rng.randint(3, 8))
+            inputs = [images, values(2, 2 // groups, *kernel), values(2)]
+            placements = [random_placements(rng, each.shape, mesh.shape, True) for each in inputs]
+            placements[0] = rng.sample([FRAMES, FRAMES, LAST, ROWS, COLUMNS, sw.Partial()], 2)
+            compare(partial(op, groups=groups, **options), inputs, mesh, placements)
+
+    sw.simulate(run, ranks=4)
+
 
 IMAGE_OPS = {
     "max_pool": partial(F.max_pool2d, kernel_size=2, return_indices=True),

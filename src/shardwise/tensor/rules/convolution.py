@@ -1,13 +1,36 @@
-"""Convolutions, on batch or channels. Cut input channels leave a pending sum, unless the cut is between groups."""
+"""Convolutions, on batch, channels or whole patches.
+
+Cut input channels leave a pending sum, unless the cut is between groups.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.rules.labelled import is_cut, run_filled
 from shardwise.tensor.solver import Labels, Shapes
+
+
+class _Window(NamedTuple):
+    """How the filters slide. Each field is one value for all spatial dims, or one for each."""
+
+    stride: Any
+    padding: Any
+    dilation: Any
+    transposed: bool = False
+    output_padding: Any = 0
+
+    def tiles(self, dim: int, length: int) -> bool:
+        """Whether a filter of `length` parts the input's `dim` into patches, with no overlap, gap or padding."""
+        padding = 0 if isinstance(self.padding, str) else self.padding  # "same" needs a stride of 1
+        found = [_along(each, dim - 2) for each in (self.stride, padding, self.dilation, self.output_padding)]
+        return found == [length, 0, 1, 0]
+
+
+def _along(option: Any, index: int) -> Any:
+    return option[min(index, len(option) - 1)] if isinstance(option, Sequence) and option else option
 
 
 def _convolving(shapes: Shapes, transposed: bool, grouped: bool) -> Labels:
@@ -24,21 +47,29 @@ def _convolving_groups(shapes: Shapes) -> Labels:
     return Labels([images, ("group", None, *rest), ("group", None)], [images])
 
 
-def _convolved(kernel: Op, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool) -> Any:
+def _convolved(kernel: Op, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, window: _Window) -> Any:
     """`kernel(input, weight, bias, groups)` is the op, with its other arguments bound."""
     if input.ndim == weight.ndim - 1:
-        return _convolved(kernel, input.unsqueeze(0), weight, bias, groups, transposed).squeeze(0)
+        return _convolved(kernel, input.unsqueeze(0), weight, bias, groups, window).squeeze(0)
     if input.ndim != weight.ndim or weight.ndim < 3 or groups < 1 or weight.shape[0] % groups:
         raise RuntimeError(
             f"A weight of shape {list(weight.shape)} in {groups} groups does not fit an input of {list(input.shape)}."
         )
     across, within = weight.shape[0], weight.shape[1] * groups
-    taken, given = (across, within) if transposed else (within, across)
+    taken, given = (across, within) if window.transposed else (within, across)
     if input.shape[1] != taken or (bias is not None and bias.shape != (given,)):
         raise RuntimeError(f"The weight expects an input of {taken} channels, and a bias, if any, of {given}.")
+    for dim in range(2, input.ndim):
+        patch = 1 if window.transposed else weight.shape[dim]
+        if is_cut(input, dim) and window.tiles(dim, weight.shape[dim]) and input.shape[dim] > patch and len(input):
+            # Each patch becomes a sample, so a video that is cut on its frames gives tokens that are cut too.
+            count = input.shape[dim] // patch
+            patches = input.narrow(dim, 0, count * patch).unflatten(dim, (count, patch)).movedim(dim, 1)
+            output = _convolved(kernel, patches.flatten(0, 1), weight, bias, groups, window)
+            return output.unflatten(0, (-1, count)).movedim(1, dim).flatten(dim, dim + 1).contiguous()
     if groups == 1 or not (is_cut(input, 1) or is_cut(weight, 0)):
         operands = (input, weight, bias)
-        return run_filled(_convolving, lambda *pieces: kernel(*pieces, groups), operands, transposed, groups > 1)
+        return run_filled(_convolving, lambda *pieces: kernel(*pieces, groups), operands, window.transposed, groups > 1)
 
     def on_groups(images: Tensor, filters: Tensor, offsets: Tensor | None) -> Tensor:
         held = len(filters)
@@ -64,7 +95,7 @@ def conv(
     def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
         return func(input, weight, bias, stride, padding, dilation, groups)
 
-    return _convolved(kernel, input, weight, bias, groups, transposed=False)
+    return _convolved(kernel, input, weight, bias, groups, _Window(stride, padding, dilation))
 
 
 @rule("torch.conv_transpose1d torch.conv_transpose2d torch.conv_transpose3d")
@@ -82,7 +113,7 @@ def conv_transpose(
     def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
         return func(input, weight, bias, stride, padding, output_padding, groups, dilation)
 
-    return _convolved(kernel, input, weight, bias, groups, transposed=True)
+    return _convolved(kernel, input, weight, bias, groups, _Window(stride, padding, dilation, True, output_padding))
 
 
 @rule("torch.convolution")
@@ -101,4 +132,6 @@ def convolution(
     def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
         return func(input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
 
-    return _convolved(kernel, input, weight, bias, groups, transposed)
+    return _convolved(
+        kernel, input, weight, bias, groups, _Window(stride, padding, dilation, transposed, output_padding)
+    )
