@@ -9,7 +9,9 @@ from contextlib import contextmanager
 
 import torch
 
+from shardwise import collectives
 from shardwise.tensor.keys import draw_key
+from shardwise.transport.group import Group
 
 # Odd 64-bit constants. The CPU generator reads only the low half of a seed, so both differ there too.
 _BLOCK_STRIDE = 0x9E3779B97F4A7C15
@@ -23,6 +25,22 @@ def generators_of(device: torch.device) -> list[torch.Generator]:
         return [torch.default_generator]
     torch.cuda.init()
     return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+
+
+@contextmanager
+def drawing_alike(group: Group, device: torch.device) -> Iterator[None]:
+    """Meanwhile, all members draw what the first does. One that was seeded otherwise then goes on where it was."""
+    generators = generators_of(device)
+    own = [generator.get_state() for generator in generators]
+    shared = [collectives.broadcast(state, group=group) for state in own]
+    for generator, state in zip(generators, shared, strict=True):
+        generator.set_state(state)
+    try:
+        yield
+    finally:
+        for generator, mine, first in zip(generators, own, shared, strict=True):
+            if not torch.equal(mine, first):
+                generator.set_state(mine)
 
 
 class Randomness:
