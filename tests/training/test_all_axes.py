@@ -1,36 +1,46 @@
+"""Axes in combination train as one device does, on real processes and at 32 simulated ranks."""
+
+import copy
+
 import pytest
 import torch
 
 import shardwise as sw
 from tests import models
 
-
-def train_all(rank, cases):
-    with sw.record() as log:
-        results = [models.train_on_mesh(rank, *case) for case in cases]
-    return results, {event.transport for event in log}
+NAMES = ("llama", "gpt2")
 
 
-def assert_processes_match(meshes, ranks):
-    """One launch runs all the cases, since it takes seconds."""
-    cases = [(models.build(name), models.batches(name), mesh, {}) for name in ("llama", "gpt2") for mesh in meshes]
-    found = sw.launch(train_all, (cases,), ranks=ranks, timeout=120)
-    expected = [models.train_plain(model, data) for model, data, _, _ in cases]
-    for results, transports in found:
-        assert transports == {"shm"}
-        torch.testing.assert_close(results, expected, **models.TOLERANCE)
+def train_and_reload(rank, plains, meshes, folder):
+    """Every case runs in one job, since starting one costs seconds. Each ends by loading what the first mesh saved."""
+    results = {}
+    for name, plain in plains.items():
+        for mesh in meshes:
+            model = sw.parallelize(copy.deepcopy(plain), sw.make_mesh(mesh))
+            results[name, mesh] = models.train(model, models.batches(name))
+            if mesh == meshes[0]:
+                sw.save(folder, model)
+            with torch.no_grad():
+                next(model.parameters()).zero_()
+            sw.load(folder, model)
+            torch.testing.assert_close(model.full_state_dict(), results[name, meshes[0]]["weights"], rtol=0, atol=0)
+    return results
 
 
-def test_three_processes():
-    assert_processes_match(["dp=3", "fsdp=3", "pp=3"], 3)
+@pytest.mark.parametrize("meshes", [["fsdp=3"], ["dp=2,fsdp=2", "pp=2,fsdp=2"], ["pp=2,fsdp=2,tp=2"]], ids=str)
+def test_on_processes(tmp_path, monkeypatch, meshes):
+    if meshes == ["fsdp=3"]:
+        monkeypatch.setenv("SHARDWISE_TRANSPORT", "gloo")  # which overlaps, so blocks are fetched ahead
+    plains = {name: models.build(name) for name in NAMES}
+    results = sw.launch(train_and_reload, (plains, meshes, tmp_path), ranks=models.ranks_of(meshes[0]), timeout=200)
+    for name, plain in plains.items():
+        expected = models.train_plain(plain, models.batches(name))
+        for result in results:
+            torch.testing.assert_close(
+                [result[name, mesh] for mesh in meshes], [expected] * len(meshes), **models.TOLERANCE
+            )
 
 
-@pytest.mark.parametrize("mesh", ["pp=2,tp=2", "sp=2,pp=2"])
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_axes_combine(name, mesh):
-    models.assert_matches_one_device(name, mesh, microbatches=2, schedule="zero-bubble", shapes=models.SHAPES[:2])
-
-
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", NAMES)
 def test_all_five_axes(name):
-    models.assert_matches_one_device(name, "dp=2,fsdp=2,tp=2,sp=2,pp=2", config={"layers": 2})
+    models.assert_matches_one_device(name, "dp=2,fsdp=2,tp=2,sp=2,pp=2", config={"layers": 2}, microbatches=2)

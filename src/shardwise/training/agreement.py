@@ -1,4 +1,4 @@
-"""Lets ranks work on files together, so that when one of them fails, all raise the same error and none is left waiting."""
+"""Lets ranks work on files together, so that when one fails, all raise the same error and none is left waiting."""
 
 import json
 from collections.abc import Callable

@@ -17,7 +17,7 @@ from shardwise.pipelining.pipe import Pipe
 from shardwise.runtime import record, simulate
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.conventions import Signature, own_loss
-from shardwise.training.loading import reader
+from shardwise.training.loading import Reader
 from shardwise.training.passes import LossFn
 from shardwise.training.report import RankUse, Report
 from shardwise.training.state import list_entries, state_of
@@ -58,7 +58,7 @@ def check(
     """Simulates `mesh`, such as "pp=2,tp=2", and compares the loss and every gradient with the plain model's.
 
     Dropout is off, and `model` is not changed. `options` are those of `parallelize`. An error is the largest difference
-    within a tensor, over the tensor's largest value. `tolerance` is the most that passes; by default it suits the dtype.
+    within a tensor, over the tensor's largest value. `tolerance` is the most that passes; the default suits the dtype.
     """
     sizes = parse_mesh(mesh)
     if -1 in sizes.values():
@@ -117,7 +117,7 @@ def _with_weights(model: nn.Module, weights: Any) -> nn.Module:
         if any(getattr(*entry.slots[0]).is_meta for entry in entries):
             raise ValueError("The model is on the meta device and has no values. Say where to read them with weights=.")
         return model
-    read = reader(model, entries, weights)
+    read = Reader(model, entries, weights)
     for entry in entries:
         value = read(entry, None)
         if entry.is_parameter:

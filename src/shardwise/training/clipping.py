@@ -21,7 +21,7 @@ def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0) -> Ten
         gradient = parameter.grad
         if isinstance(gradient, DTensor) and gradient._local.numel():
             pieces.append(gradient._local)
-            if entry.holders[0] == state.pipeline.index and _takes_turn(gradient._layout, turn):
+            if entry.holders[0] == state.pipeline.index and takes_turn(gradient._layout, turn):
                 counted.append(gradient._local)
     total = torch.nn.utils.get_total_norm(counted, norm_type).to(state.device, torch.float64)
     if math.isinf(norm_type):
@@ -37,8 +37,8 @@ def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0) -> Ten
     return total if wide else total.float()
 
 
-def _takes_turn(layout: Layout, turn: int) -> bool:
-    """The ranks that hold the same piece take turns at counting, which shares out the work."""
+def takes_turn(layout: Layout, turn: int) -> bool:
+    """The ranks that hold the same piece take turns at counting or writing it, which shares out the work."""
     place, replicas = 0, 1
     for axis in layout.replicated:
         place = place * layout.mesh.shape[axis] + layout.coordinate[axis]

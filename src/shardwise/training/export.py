@@ -44,11 +44,19 @@ def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size
         save: Any = type(model).save_pretrained  # type: ignore[attr-defined]
         together(state.everyone, doing, lambda: save(model, str(folder), state_dict=weights) if first else None)
         return
-    names = pretrained.stored_names(model, likes)
-    for name in names.values():
-        check_storable(name, likes[name].dtype)
-    shards = _shards(in_file_order({key: likes[name] for key, name in names.items()}), limit)
-    tensors = (_whole(state, entries[names[key]]) for shard in shards.values() for key in shard)
+    exports = {key: export for export in pretrained.exports(model, likes) for key in export.likes}
+    stored = in_file_order({key: export.likes[key] for key, export in exports.items()})
+    for key, like in stored.items():
+        check_storable(key, like.dtype)
+
+    def gathered() -> Iterator[Tensor]:
+        ready: dict[str, Tensor] = {}
+        for key in stored:
+            if key not in ready:
+                ready = exports[key].convert({name: _whole(state, entries[name]) for name in exports[key].names})
+            yield ready.pop(key)
+
+    shards, tensors = _shards(stored, limit), gathered()
 
     def write() -> None:
         try:

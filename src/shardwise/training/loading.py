@@ -51,9 +51,9 @@ class Reader:
         _untie_differing(model, entries, found)
         self._sources = {entry: found[name] for entry in entries for name in reversed(entry.names) if name in found}
         if new := [entry.names[0] for entry in missing if not pretrained.is_expected_missing(model, entry.names[0])]:
-            warnings.warn(f"{weights} lacks {_listed(new)}, which start untrained.", stacklevel=4)
+            warnings.warn(f"{weights} lacks {_listed(new)}, which start untrained.", stacklevel=3)
         if unused:
-            warnings.warn(f"The model has no place for {_listed(unused)} of {weights}.", stacklevel=4)
+            warnings.warn(f"The model has no place for {_listed(unused)} of {weights}.", stacklevel=3)
 
     def keeps(self, entry: Entry) -> bool:
         """Whether the files lack this tensor, but the model has values of its own for it."""
@@ -74,10 +74,6 @@ class Reader:
             else:
                 piece[place] = source[box]
         return piece
-
-
-def reader(model: nn.Module, entries: list[Entry], weights: str | PathLike[str]) -> Reader:
-    return Reader(model, entries, weights)
 
 
 def _files(weights: str | PathLike[str]) -> list[Path]:
@@ -148,7 +144,7 @@ def _untie_differing(model: nn.Module, entries: list[Entry], found: dict[str, pr
             entries.insert(entries.index(entry) + 1, untied)
             pretrained.forget_tie(model, name)
             warnings.warn(
-                f"The weights give {name} and {entry.names[0]} different values, so they are not tied.", stacklevel=5
+                f"The weights give {name} and {entry.names[0]} different values, so they are not tied.", stacklevel=4
             )
 
 

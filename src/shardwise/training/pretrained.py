@@ -50,7 +50,7 @@ def match(
 ) -> tuple[dict[str, Source], list[str]]:
     """The source of each of the model's names that has one, and the stored names that are unexpectedly left over."""
     prefix, core = _core(model)
-    if core is None or shapes.keys() <= stored.keys():
+    if core is None:
         found: dict[str, Source] = {name: stored[name] for name in shapes if name in stored}
         left = [key for key in stored if key not in shapes]
     else:
@@ -105,8 +105,10 @@ def _translate(
 def may_start_afresh(model: nn.Module, name: str) -> bool:
     """A head or an adapter may be new. A hole in the trunk means that the files are for another model."""
     prefix, core = _core(model)
-    if is_expected_missing(model, name) or core is None:
-        return is_expected_missing(model, name)
+    if is_expected_missing(model, name):
+        return True
+    if core is None:
+        return False
     trunk = prefix if core.base_model is core else f"{prefix}{core.base_model_prefix}."
     return not name.startswith(trunk) or ".pooler." in f".{name}"
 
@@ -187,17 +189,33 @@ def _initialise(path: str, module: Any, owner: Any, paths: set[str]) -> None:
             module.reset_lora_parameters(adapter, True)
 
 
-def stored_names(model: nn.Module, likes: Mapping[str, Tensor]) -> dict[str, str]:
-    """For each name in the file, the model's name. `likes` holds a different meta tensor for each of those."""
+class Export(NamedTuple):
+    """Some of a model's tensors, and how they become those in its files."""
+
+    names: list[str]
+    likes: dict[str, Tensor]  # by their names in the files
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+
+def exports(model: nn.Module, likes: Mapping[str, Tensor]) -> list[Export]:
+    """`likes` holds a different meta tensor for each name. Most are only renamed; the rest go a layer at a time."""
+
+    def renamed(key: str, name: str) -> Export:
+        return Export([name], {key: likes[name]}, lambda tensors: {key: tensors[name]})
+
     if not is_transformers_model(model):
-        return {name: name for name in likes}
+        return [renamed(name, name) for name in likes]
     from transformers.core_model_loading import revert_weight_conversion
 
+    revert = functools.partial(revert_weight_conversion, model)
     skipped = {*getattr(model, "all_tied_weights_keys", ()), *(getattr(model, "_keys_to_ignore_on_save", None) or ())}
     kept = {name: like for name, like in likes.items() if name not in skipped}
-    names = _names_by_identity(revert_weight_conversion(model, dict(kept)), kept)
-    # Weights that were computed from the stored ones are written as the model has them, which loads as well.
-    return names if len(names) == len(kept) else {name: name for name in kept}
+    simple = _names_by_identity(revert(dict(kept)), kept)
+    layers: dict[str, dict[str, Tensor]] = {}
+    for name in sorted(kept.keys() - simple.values()):
+        layers.setdefault(name.rsplit(".", 2)[0], {})[name] = kept[name]
+    converted = [Export(list(layer), revert(dict(layer)), revert) for layer in layers.values()]
+    return [renamed(key, name) for key, name in simple.items()] + converted
 
 
 def adapter_names(model: nn.Module, likes: Mapping[str, Tensor]) -> set[str] | None:

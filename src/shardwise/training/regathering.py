@@ -13,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise._torch.saving import active_saving_hooks, base_of, write_count
 from shardwise._torch.tensors import after_backward, current_backward
+from shardwise.tensor.dtensor import DTensor
 from shardwise.training.gathering import Bundle
 
 
@@ -21,7 +22,7 @@ def in_backward() -> bool:
 
 
 class Shelf:
-    """The gathered weights that one rank has at hand. What it holds never depends on the rank, so neither do its calls."""
+    """The gathered weights at hand. Which they are never depends on the rank, so neither do its calls."""
 
     def __init__(self, overlaps: bool) -> None:
         self._overlaps = overlaps
@@ -48,6 +49,12 @@ class Shelf:
         if not backward and not (self.in_forward and torch.is_grad_enabled()):
             self._held = None
         return values
+
+    def fetch_alone(self, bundle: Bundle) -> list[Tensor]:
+        """A single weight, which displaces nothing. In a block that checkpoints its parts, backward has it at hand."""
+        if in_backward() and self._held is not None and bundle.weights[0] in self._held[0].weights:
+            return [self._held[1][self._held[0].weights.index(bundle.weights[0])]]
+        return bundle.start()()
 
     def end_pass(self, keep_last: bool = False) -> None:
         """Backward begins with the bundle that forward ended with, so that one is worth keeping in between."""
@@ -105,7 +112,8 @@ def saving_notes(shelf: Shelf, bundle: Bundle, values: Sequence[Tensor]) -> save
 
 
 def _pack_checked(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), write_count(tensor)
+    """Detaching avoids a cycle. A DTensor, which `checkpoint` saves as its input, would lose its piece's graph."""
+    return tensor if isinstance(tensor, DTensor) else tensor.detach(), write_count(tensor)
 
 
 def _unpack_checked(packed: tuple[Tensor, int]) -> Tensor:

@@ -109,7 +109,7 @@ class ShardedWeights:
         return torch.autocast(self._state.device.type, self._dtype) if self._dtype in _HALF_DTYPES else nullcontext()
 
     def _is_cast(self, entry: Entry) -> bool:
-        """A trace names its weights' dtypes, and a batch norm's must be those of its statistics. Autocast serves both."""
+        """A trace names its weights' dtypes, and a batch norm's must match its statistics. Autocast serves both."""
         fixed = isinstance(self._state.model, Pipe) or any(hasattr(owner, "running_mean") for owner, _ in entry.slots)
         return entry.dtype.is_floating_point and entry.dtype != self._dtype and not fixed
 
@@ -214,13 +214,13 @@ class ShardedWeights:
             if bundle is None:
                 return parameter
             with torch.enable_grad():  # a later reader may want the gradient
-                copies |= _copies_of(bundle, bundle.attached(bundle.start()()))
+                copies |= _copies_of(bundle, bundle.attached(self._shelf.fetch_alone(bundle)))
         weight, value, _ = copies[key]
         return wrap(value, weight.layout) if isinstance(parameter, DTensor) else value
 
 
 class _Parameters(dict[str, Any]):
-    """A module's table of parameters. Attribute access looks up one name; `parameters()` iterates, and sees no copies."""
+    """A module's parameters. Attribute access looks up one name; `parameters()` iterates, and sees no copies."""
 
     def __init__(self, parameters: dict[str, Any], shown: Callable[[Any], Any]) -> None:
         super().__init__(parameters.items())

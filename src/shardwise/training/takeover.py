@@ -1,6 +1,7 @@
 """Takes a model over: checks the options, divides it into stages, places its weights and gives it its new methods."""
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
@@ -21,6 +22,7 @@ from shardwise.training.clipping import clip_grad_norm
 from shardwise.training.division import Division, PipeStages, Undivided
 from shardwise.training.placing import choose_placements, place_weights
 from shardwise.training.plans import attention_method, tensor_plan
+from shardwise.training.randomness import drawing_alike
 from shardwise.training.sharded_weights import ShardedWeights, check_weight_options
 from shardwise.training.stages import Stages
 from shardwise.training.state import STATE_ATTRIBUTE, State, list_entries
@@ -70,7 +72,7 @@ def parallelize(
     with attention_method(attention):  # refuses an unknown name
         pass
     state = _new_state(model, mesh, sizes)
-    read = None if weights is None else loading.reader(model, state.entries, weights)
+    read = None if weights is None else loading.Reader(model, state.entries, weights)
     has_plan = sizes["tp"] > 1 or (plan is not None and "tp" in (mesh.mesh_dim_names or ()))
     choose_placements(state, tensor_plan(model, sizes["tp"], plan) if has_plan else {})
     division = _divide(state, order, cuts, sample)
@@ -88,6 +90,8 @@ def parallelize(
         full_state_dict=functools.partial(export.full_state_dict, state),
         save_pretrained=functools.partial(export.save_pretrained, state),
     )
+    if inspect.ismethod(generate := getattr(model, "generate", None)):  # all ranks must sample the same tokens
+        vars(model)["generate"] = drawing_alike(state.everyone, state.device)(generate)
     return model
 
 

@@ -1,4 +1,4 @@
-"""An optimizer's state and settings, by parameter name. Places in its groups would change with the pipeline's stages."""
+"""An optimizer's state and settings, by parameter name. Places in its groups would change with the stages."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence

@@ -14,7 +14,7 @@ from shardwise.tensor.layout import Box
 from shardwise.tensor.operands import finished
 from shardwise.training.checkpoints.manifest import Manifest
 from shardwise.training.checkpoints.values import dtype_name, named_dtype, scalar
-from shardwise.training.clipping import _takes_turn
+from shardwise.training.clipping import takes_turn
 from shardwise.training.tensor_files import Stored, check_storable, list_tensors
 
 
@@ -36,7 +36,7 @@ class Outgoing:
         check_storable(key, tensor.dtype.to_real())
         if isinstance(tensor, DTensor):
             tensor = finished(tensor)
-            leads = not tensor._layout.outside and _takes_turn(tensor._layout, self._turn)
+            leads = not tensor._layout.outside and takes_turn(tensor._layout, self._turn)
             self._turn += 1
         pieces = []
         for box, place in _boxes(tensor) if leads else ():
