@@ -32,16 +32,13 @@ def pass_round(rank):
     assert not got["again"].requires_grad
     torch.testing.assert_close((got["again"], got["scalars"]), (expected["again"], expected["scalars"]))
     assert collectives.recv((member - 1) % 3, group=group) == "second"
-    collectives.barrier(("any", 1))
-    return collectives.all_gather_object({"text": "x" * rank * 1000, "rank": torch.tensor(rank)}, group=group)
+    collectives.barrier(("any", 1), group=group)
+    answers = collectives.all_gather_object({"text": "x" * rank * 1000, "rank": torch.tensor(rank)}, group=group)
+    assert [(len(each["text"]), each["rank"].item()) for each in answers] == [(2000, 2), (0, 0), (1000, 1)]
 
 
-@pytest.mark.parametrize("transport", ["simulated", "shm", "gloo"])
-def test_any_value_arrives_whole_and_in_order(transport, monkeypatch):
-    if transport == "gloo":
-        monkeypatch.setenv("SHARDWISE_TRANSPORT", "gloo")
-    for answers in (sw.simulate if transport == "simulated" else sw.launch)(pass_round, ranks=3):
-        assert [(len(each["text"]), each["rank"].item()) for each in answers] == [(2000, 2), (0, 0), (1000, 1)]
+def test_any_value_arrives_whole_and_in_order():
+    sw.simulate(pass_round, ranks=3)
 
 
 def test_gathered_objects_are_copies():

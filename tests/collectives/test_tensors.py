@@ -190,7 +190,23 @@ def test_bad_arguments(call, error, message):
     sw.simulate(work, ranks=2)
 
 
+def check_repeated_calls(rank):
+    """A transport may remember a call. Tensors that only look like the last ones must not be taken for them."""
+    for step, stride in enumerate([1, 1, 2, 1]):
+        x, out = torch.full((2 * stride,), rank + step + 1.0)[::stride], torch.zeros(4 * stride)[::stride]
+        assert C.all_gather(x, out=out).tolist() == [step + 1] * 2 + [step + 2] * 2
+        assert C.all_to_all(x, out=out[:2]).tolist() == [step + 1, step + 2]
+        assert C.reduce_scatter(x, out=out[:1]).tolist() == [2 * step + 3]
+        assert C.all_reduce(x, "max", out=out[:2]).tolist() == [step + 2] * 2
+        assert C.all_reduce(x, out=out[:2]).tolist() == [2 * step + 3] * 2
+    assert C.all_reduce(x.clone().requires_grad_(), out=torch.zeros(2)).requires_grad
+    # Rank 0 repeats its call exactly, but its peer has one element fewer, which changes only the peer's result.
+    got = C.all_to_all(torch.full((2 - rank,), rank + 1.0), out=torch.zeros(2 - rank))
+    assert got.tolist() == [[1, 2], [1]][rank]
+
+
 def over_shared_memory(rank):
+    check_repeated_calls(rank)
     with sw.record() as log:
         gathered, exchanged = C.all_gather(torch.tensor(rank)), C.all_to_all(torch.tensor([rank, rank + 10]))
     assert (gathered.tolist(), exchanged.tolist()) == ([0, 1], [10 * rank, 10 * rank + 1])

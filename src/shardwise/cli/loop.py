@@ -72,13 +72,15 @@ class _Rank:
         plain, needed, self.batches = training.build(whole=False)
         count = sum(parameter.numel() for parameter in plain.parameters())
         self.model: Any = parallelize(plain, make_mesh(mesh_text(training.sizes)), **training.parallel, **needed)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=self.settings.lr)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=self.settings.lr, fused=True)
         self.timeline = Timeline(keep_spans=training.trace is not None)
         self.step = 0
         self.saved_step = 0
         self.losses: list[float] = []  # of the first steps of a new run
-        if training.resume and training.folder and training.folder.checkpoint.exists():
+        if training.resume and training.folder and training.folder.has_progress():
             self._load(training.folder)
+        elif training.resume:
+            display.line("The run has no checkpoint yet, so it starts from the beginning.")
         self.heading = (
             f"Training {training.source.name} ({count:,} parameters) on {training.corpus.name}, "
             f"mesh {mesh_text(training.sizes)}" + (f", from step {self.step}." if self.step else ".")

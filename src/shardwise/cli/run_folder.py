@@ -43,6 +43,12 @@ class RunFolder:
         if self.checkpoint.exists() or self.model.exists():
             raise ValueError(f"{self.path} already holds a run. Continue it with --resume, or choose another --out.")
 
+    def has_progress(self) -> bool:
+        """False for a run that ended before its first checkpoint was whole, and so can only start again."""
+        from shardwise.training.checkpoints.manifest import MANIFEST
+
+        return (self.checkpoint / MANIFEST).exists() or self.model.exists()
+
     def read_settings(self) -> Settings:
         if not self._settings.is_file():
             raise ValueError(f"{self.path} holds no run to resume. Check --out, or leave --resume out to start one.")

@@ -37,14 +37,16 @@ def all_reduce(
     bucket_mb: float | None = None,
 ) -> Any:
     """Gives every rank `scale * op(all the ranks' x)`. `x` is a tensor, or a list that is fused into buckets."""
-    members = resolve(group)
+    members, key = resolve(group), ("all_reduce", op, scale, bucket_mb)
+    if out is not None and members.repeat(key, x, out):
+        return _written(out)
     if type(x) is Tensor and bucket_mb is None:
         result = x if out is x and is_direct(x) else direct_output(x, out, x.shape)
         if result is not None:
             _check_reduction(x.dtype, op, scale)
             members.all_reduce((x,), (result,), op, scale)
-            bump_version(result)
-            return result
+            members.remember(key, x, result)
+            return _written(result)
 
     xs = listed(x)
     for tensor in xs:
@@ -75,14 +77,16 @@ def reduce_scatter(
     bucket_mb: float | None = None,
 ) -> Any:
     """Reduces as `all_reduce` does, and gives each rank its piece along `dim`: `sizes[rank]` long, or torch.chunk's."""
-    members = resolve(group)
+    members, key = resolve(group), ("reduce_scatter", op, dim, sizes, scale, bucket_mb)
+    if out is not None and members.repeat(key, x, out):
+        return _written(out)
     if type(x) is Tensor and bucket_mb is None:
         cut = cuts.scattering(x.shape, dim, members.size, None if sizes is None else _sizes_of_one(sizes, members))
         if cut.in_order and (result := direct_output(x, out, cut.pieces[members.index])) is not None:
             _check_reduction(x.dtype, op, scale)
             members.reduce_scatter((x,), (result,), (cut.counts,), op, scale, cut.note)
-            bump_version(result)
-            return result
+            members.remember(key, x, result)
+            return _written(result)
 
     xs = listed(x)
     for tensor in xs:
@@ -117,17 +121,21 @@ def all_gather(
     bucket_mb: float | None = None,
 ) -> Any:
     """Joins the ranks' `x` along `dim`. Their lengths may differ; giving them as `sizes` saves asking for them."""
-    members = resolve(group)
-    if sizes is None and isinstance(x, Tensor):
+    members, key = resolve(group), ("all_gather", dim, sizes, bucket_mb)
+    repeated = None if out is None else members.repeat(key, x, out)
+    if repeated:
+        return _written(out)
+    if sizes is None and isinstance(x, Tensor) and repeated is None:
         result = _try(members.try_all_gather, x, out, cuts.guess_gather(x.shape, dim, members.size))
         if result is not None:
+            members.remember(key, x, result)
             return result
-    elif type(x) is Tensor and bucket_mb is None:
+    elif sizes is not None and type(x) is Tensor and bucket_mb is None:
         cut = cuts.gathering(x.shape, dim, _sizes_of_one(sizes, members), members.index)
         if cut.in_order and (result := direct_output(x, out, cut.whole)) is not None:
             members.all_gather((x,), (result,), (cut.counts,), cut.note)
-            bump_version(result)
-            return result
+            members.remember(key, x, result)
+            return _written(result)
 
     xs = listed(x)
     plan = _gathering(xs, dim, sizes, members)
@@ -154,12 +162,16 @@ def all_to_all(
     x: Tensor, *, scatter_dim: int = 0, gather_dim: int = 0, group: GroupLike = None, out: Tensor | None = None
 ) -> Tensor:
     """Cuts `x` along `scatter_dim`, sends piece i to rank i, and joins the pieces that arrive along `gather_dim`."""
-    members = resolve(group)
+    members, key = resolve(group), ("all_to_all", scatter_dim, gather_dim)
+    repeated = None if out is None else members.repeat(key, x, out)
+    if repeated:
+        return _written(out)
     if type(x) is not Tensor:
         check_tensor(x)
     guess = cuts.guess_exchange(x.shape, scatter_dim, gather_dim, members.size)
-    result = _try(members.try_all_to_all, x, out, guess)
+    result = _try(members.try_all_to_all, x, out, guess) if repeated is None else None
     if result is not None:
+        members.remember(key, x, result)
         return result
 
     sent, gather_dim, note = cuts.scattering(x.shape, scatter_dim, members.size), gather_dim % x.ndim, guess.note
@@ -226,8 +238,12 @@ def _try(attempt: Callable[[Tensor, Tensor | None, str], bool], x: Tensor, out: 
     result = None if shape is None else direct_output(x, out, shape)
     if not attempt(check_tensor(x) if result is None else x, result, note) or result is None:
         return None
-    bump_version(result)
-    return result
+    return _written(result)
+
+
+def _written(out: Any) -> Tensor:
+    bump_version((out,))
+    return out
 
 
 def _gathering(xs: Sequence[Tensor], dim: int, sizes: Sizes, members: Group) -> list[Cut]:
