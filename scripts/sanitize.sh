@@ -16,6 +16,7 @@ build() {
     gcc -shared -fPIC -std=c11 -O1 -g -Wall -Werror -DPy_LIMITED_API=0x030B0000 -I"$include" \
         -fsanitize="$1" -fno-sanitize-recover=all src/shardwise/transport/csrc/*.c \
         -o "$copy/shardwise/transport/_shm.abi3.so"
+    "$python" -c "from importlib.util import find_spec; assert find_spec('shardwise').origin.startswith('$copy')"
 }
 
 # GCC's sanitizers cannot place their shadow memory among the randomised addresses of recent kernels, hence setarch.

@@ -69,6 +69,12 @@ def mistakes(rank, folder):
         assert collectives.all_reduce(ones(1)) == 2  # the groups are still fit for use
         dist.barrier()
 
+    for _ in range(2):  # a call's line is exact, also when its function has made calls before
+        collectives.barrier()
+        with pytest.raises(sw.CollectiveError) as caught:
+            collectives.barrier(rank)
+        assert str(caught.value).count(f"test_diagnosis.py:{caught.tb.tb_lineno}\n") == 2
+
     if rank == 0:
         dist.send(ones(3), 1)
     else:

@@ -126,7 +126,7 @@ class ShmChannel(Channel):
     def remember(self, key: object, x: Tensor, out: Tensor, plan: Plan) -> None:
         if len(self._known) >= _MOST_KNOWN:
             self._known.clear()
-        if plan.operands == 2 and plan.call.tensors == ((x.dtype, x.shape),):
+        if plan.operands == 2 and not x.is_complex() and plan.call.tensors == ((x.dtype, x.shape),):
             with contextlib.suppress(TypeError):  # an argument is a list
                 self._known[key, x.dtype, x.shape, out.shape, x is out] = plan.words, plan.description, plan
 

@@ -11,14 +11,14 @@ from torch.distributed import ReduceOp
 _PLAIN = (Tensor, torch.nn.Parameter)
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _OPS |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
-_OPS_BY_TYPE = {getattr(ReduceOp, name): op for name, op in _OPS.items()}
+_OPS_BY_NUMBER = {int(getattr(ReduceOp, name)): op for name, op in _OPS.items()}
 
 
 def op_of(options: Any) -> str:
     """`options` is a call's options, a reduce op, or None for a sum."""
     op = getattr(options, "reduceOp", options)
     op = getattr(op, "op", op)
-    name = "sum" if op is None else _OPS_BY_TYPE.get(op)
+    name = "sum" if op is None else _OPS_BY_NUMBER.get(int(op))
     if name is None:
         raise ValueError(f"The shardwise backend, like Gloo, has no {op}. Its ops are {', '.join(_OPS)}.")
     return name

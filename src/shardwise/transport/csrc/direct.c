@@ -5,6 +5,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "copying.h"
 #include "walk.h"
 
 enum {
@@ -36,15 +37,17 @@ int probe_peers(Endpoint *self) {
 
 /* Whether to lend */
 
-static bool is_large(const Layout *layout) {
-    return layout->count > 0 && layout->count <= MOST_SPANS && layout->length >= layout->count * LEAST_SPAN;
+/* The kernel cannot write past the caches, so the longest streams are quicker through the slots. */
+static bool has_lendable_size(const Layout *layout) {
+    return layout->count > 0 && layout->count <= MOST_SPANS && layout->length >= layout->count * LEAST_SPAN &&
+           layout->length < BEYOND_CACHES;
 }
 
 /* A reduction gains nothing, since it reads the slots where they lie. A message must not wait for its reader. */
 bool is_worth_lending(const Operation *op) {
     bool any = false;
     for (int i = 0; i < op->phase->outflows; i++)
-        any |= is_large(op->outflows[i].layout);
+        any |= has_lendable_size(op->outflows[i].layout);
     return any && op->phase->op == COPY && (op->plan->flags & (COLLECTIVE | UNSIZED)) == COLLECTIVE;
 }
 
@@ -93,7 +96,8 @@ static bool all_can_read(const Endpoint *self, const RankSet *targets) {
 
 bool lend(Endpoint *self, const Operation *op, Outflow *flow, Ticket ticket, Header *header) {
     bool spare = ticket.slot < self->geometry.slots / 2; /* a loan cannot be evicted, so loans must not fill the pool */
-    if (!op->disjoint || flow->frames || !spare || !is_large(flow->layout) || !all_can_read(self, flow->targets))
+    bool fit = op->disjoint && !flow->frames && has_lendable_size(flow->layout);
+    if (!fit || !spare || !all_can_read(self, flow->targets))
         return false;
     uint64_t *addresses = (uint64_t *)payload_of(header);
     for (int i = 0; i < flow->layout->count; i++)

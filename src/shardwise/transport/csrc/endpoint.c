@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "copying.h"
+
 /* Past this many evicted bytes a rank that is busy lets its senders wait, so that a fast sender cannot fill memory. */
 static const size_t EVICTION_LIMIT = (size_t)256 << 20;
 
@@ -120,6 +122,13 @@ Header *take_slot(Endpoint *self, Ticket *ticket) {
     return slot_of(self, self->rank, slot);
 }
 
+bool any_far(const Endpoint *self, const RankSet *targets) {
+    for (int peer = 0; peer < self->geometry.ranks; peer++)
+        if (set_has(targets, peer) && is_far(self->inboxes[peer].distance))
+            return true;
+    return false;
+}
+
 void publish(Endpoint *self, Ticket ticket, const RankSet *targets) {
     Readers *readers = readers_of(self, self->rank, ticket.slot);
     for (int word = 0; word < mask_words(self); word++)
@@ -148,6 +157,8 @@ void collect_frames(Endpoint *self) {
                 return; /* it stays in the queue */
             int slot = queue->slots[inbox->head & (self->geometry.slots - 1)];
             *frame = (Frame){.header = slot_of(self, peer, slot), .slot = slot};
+            if (inbox->head % 8 == 0)
+                sense_distance(&inbox->distance, frame->header);
             *inbox->end = frame;
             inbox->end = &frame->next;
             inbox->in_slots++;

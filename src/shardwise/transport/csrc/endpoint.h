@@ -18,6 +18,7 @@ typedef struct {
     Frame *first, **end;
     uint32_t head; /* how far the sender's queue has been read */
     int in_slots;  /* frames that are not evicted */
+    int distance;  /* the score of sense_distance */
 } Inbox;
 
 /* One use of one of our slots. */
@@ -55,6 +56,7 @@ void endpoint_destroy(Endpoint *self);
 
 /* Sending. `take_slot` gives NULL, and asks the readers to make room, if the pool is used up. */
 Header *take_slot(Endpoint *self, Ticket *ticket);
+bool any_far(const Endpoint *self, const RankSet *targets);
 void publish(Endpoint *self, Ticket ticket, const RankSet *targets);
 bool still_held(const Endpoint *self, Ticket ticket, RankSet *holders);
 void add_all_holders(const Endpoint *self, RankSet *holders);

@@ -4,8 +4,8 @@
 
 static PyObject *tensor_type;
 static struct {
-    PyObject *co_filename, *f_back;
-    PyObject *data_ptr, *dtype, *is_conj, *is_contiguous, *is_cpu, *is_neg, *nbytes, *requires_grad, *shape;
+    PyObject *co_filename, *f_back, *f_lasti;
+    PyObject *data_ptr, *dtype, *is_contiguous, *is_cpu, *is_neg, *nbytes, *requires_grad, *shape;
 } names;
 
 bool prepare_inspection(void) {
@@ -14,41 +14,8 @@ bool prepare_inspection(void) {
     tensor_type = torch ? PyObject_GetAttrString(torch, "Tensor") : NULL;
     Py_XDECREF(torch);
     return tensor_type && INTERN(co_filename) && INTERN(f_back) && INTERN(data_ptr) && INTERN(dtype) &&
-           INTERN(is_conj) && INTERN(is_contiguous) && INTERN(is_cpu) && INTERN(is_neg) && INTERN(nbytes) &&
+           INTERN(f_lasti) && INTERN(is_contiguous) && INTERN(is_cpu) && INTERN(is_neg) && INTERN(nbytes) &&
            INTERN(requires_grad) && INTERN(shape);
-}
-
-static bool is_library(PyObject *paths, const char *file) {
-    for (Py_ssize_t i = 0; i < PyTuple_Size(paths); i++) {
-        const char *path = PyBytes_AsString(PyTuple_GetItem(paths, i));
-        if (path && strncmp(file, path, strlen(path)) == 0)
-            return true;
-    }
-    return false;
-}
-
-/* calls.user_line, at a fraction of its cost: the line's number as an int32, then the file's name. */
-void find_user_line(PyObject *paths, char line[LINE_BYTES]) {
-    PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame());
-    while (frame) {
-        PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
-        PyObject *name = PyObject_GetAttr(code, names.co_filename);
-        const char *file = name ? PyUnicode_AsUTF8AndSize(name, NULL) : NULL;
-        PyObject *back = file && is_library(paths, file) ? PyObject_GetAttr(frame, names.f_back) : NULL;
-        if (back == Py_None)
-            Py_CLEAR(back);
-        if (file && !back) {
-            int32_t number = PyFrame_GetLineNumber((PyFrameObject *)frame);
-            const char *slash = strrchr(file, '/');
-            memcpy(line, &number, sizeof number);
-            strncpy(line + sizeof number, slash ? slash + 1 : file, LINE_BYTES - sizeof number - 1);
-        }
-        Py_XDECREF(name);
-        Py_DECREF(code);
-        Py_DECREF(frame);
-        frame = back;
-    }
-    PyErr_Clear(); /* a call is worth making without its line */
 }
 
 /* These two take over the reference that they are given, which may be NULL. */
@@ -64,6 +31,73 @@ static uintptr_t number_in(PyObject *answer) {
     Py_XDECREF(answer);
     return number;
 }
+
+/* The user's line */
+
+/* A call passes the same few frames each time, and finding a line's number means reading the function's whole table. */
+typedef struct {
+    PyObject *code; /* held, so that no other code object comes to have its address */
+    bool is_library;
+    uintptr_t instruction;
+    char line[LINE_BYTES]; /* for that instruction */
+} Place;
+
+enum { PLACES = 61 };
+static Place places[PLACES];
+
+static bool begins_with_any(const char *file, PyObject *paths) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(paths); i++) {
+        const char *path = PyBytes_AsString(PyTuple_GetItem(paths, i));
+        if (path && strncmp(file, path, strlen(path)) == 0)
+            return true;
+    }
+    return false;
+}
+
+static Place *place_of(PyObject *frame, PyObject *library_paths) {
+    PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
+    Place *place = &places[(uintptr_t)code % PLACES];
+    PyObject *unneeded = place->code;
+    if (place->code != code) {
+        PyObject *name = PyObject_GetAttr(code, names.co_filename);
+        const char *file = name ? PyUnicode_AsUTF8AndSize(name, NULL) : NULL;
+        if (!file) {
+            PyErr_Clear();
+            file = "?";
+        }
+        const char *slash = strrchr(file, '/');
+        *place = (Place){code, begins_with_any(file, library_paths), .instruction = UINTPTR_MAX};
+        strncpy(place->line + sizeof(int32_t), slash ? slash + 1 : file, LINE_BYTES - sizeof(int32_t) - 1);
+        Py_XDECREF(name);
+    }
+    Py_XDECREF(unneeded);
+    return place;
+}
+
+/* calls.user_line, at a fraction of its cost: the line's number as an int32, then the file's name. */
+void find_user_line(PyObject *library_paths, char line[LINE_BYTES]) {
+    PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame());
+    while (frame) {
+        Place *place = place_of(frame, library_paths);
+        PyObject *back = place->is_library ? PyObject_GetAttr(frame, names.f_back) : NULL;
+        if (back == Py_None)
+            Py_CLEAR(back);
+        if (!back) {
+            uintptr_t instruction = number_in(PyObject_GetAttr(frame, names.f_lasti));
+            if (place->instruction != instruction) {
+                int32_t number = PyFrame_GetLineNumber((PyFrameObject *)frame);
+                memcpy(place->line, &number, sizeof number);
+                place->instruction = instruction;
+            }
+            memcpy(line, place->line, LINE_BYTES);
+        }
+        Py_DECREF(frame);
+        frame = back;
+    }
+    PyErr_Clear(); /* a call is worth making without its line */
+}
+
+/* Tensors */
 
 static PyObject *ask(PyObject *tensor, PyObject *method) { return PyObject_CallMethodObjArgs(tensor, method, NULL); }
 
@@ -88,7 +122,7 @@ bool find_address(PyObject *operand, char **address) {
 static char *plain_address(PyObject *tensor) {
     bool plain = (PyObject *)Py_TYPE(tensor) == tensor_type && is_dense_on_cpu(tensor) &&
                  is(PyObject_GetAttr(tensor, names.requires_grad), Py_False) &&
-                 is(ask(tensor, names.is_neg), Py_False) && is(ask(tensor, names.is_conj), Py_False);
+                 is(ask(tensor, names.is_neg), Py_False);
     return plain ? (char *)number_in(ask(tensor, names.data_ptr)) : NULL;
 }
 

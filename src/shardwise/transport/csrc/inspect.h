@@ -14,7 +14,8 @@ void find_user_line(PyObject *library_paths, char line[LINE_BYTES]);
 bool find_address(PyObject *operand, char **address);
 
 /* Gives (key, dtype, x's shape, out's shape, whether out is x) and the two addresses, if both tensors are of one dtype
- * and so plain that a call needs nothing but their addresses. Otherwise NULL, with no exception set. */
+ * and so plain that a call needs nothing but their addresses. Otherwise NULL, with no exception set.
+ * It does not look for a pending conjugate, so complex tensors must not be looked up by it. */
 PyObject *plain_signature(PyObject *key, PyObject *x, PyObject *out, char *addresses[2]);
 
 #endif

@@ -1,13 +1,7 @@
 #include "kernels.h"
 
 #include <complex.h>
-#include <stdbool.h>
 #include <string.h>
-#if defined(__x86_64__)
-#include <emmintrin.h>
-#endif
-
-enum { BEYOND_CACHES = 8 << 20 };
 
 /* The loader picks the widest version that the processor has. The thread sanitizer cannot run that early. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__SANITIZE_THREAD__) && __has_attribute(target_clones)
@@ -163,21 +157,3 @@ const Kernel KERNELS[DTYPE_COUNT][OP_COUNT] = {
     [U32] = INTEGER_ROW(u, 32),
     [U64] = INTEGER_ROW(u, 64),
 };
-
-/* An output too large for the caches is written past them, which saves reading each line before it is overwritten. */
-void deliver(char *target, const char *source, size_t nbytes, int64_t total) {
-#if defined(__x86_64__)
-    bool apart = (uintptr_t)target - (uintptr_t)source >= nbytes && (uintptr_t)source - (uintptr_t)target >= nbytes;
-    if (total >= BEYOND_CACHES && nbytes >= 4096 && apart) {
-        size_t done = -(uintptr_t)target % 64;
-        memcpy(target, source, done);
-        for (; done + 64 <= nbytes; done += 64)
-            for (size_t i = done; i < done + 64; i += 16)
-                _mm_stream_si128((__m128i *)(target + i), _mm_loadu_si128((const __m128i *)(source + i)));
-        _mm_sfence();
-        memcpy(target + done, source + done, nbytes - done);
-        return;
-    }
-#endif
-    memmove(target, source, nbytes);
-}

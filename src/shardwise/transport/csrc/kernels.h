@@ -1,4 +1,4 @@
-/* The loops that touch the data. encoding.py numbers the dtypes and ops in the same order. */
+/* The loops that reduce. encoding.py numbers the dtypes and ops in the same order. */
 #ifndef SHARDWISE_KERNELS_H
 #define SHARDWISE_KERNELS_H
 
@@ -12,8 +12,5 @@ typedef enum { F16, BF16, F32, F64, C64, C128, BOOL, I8, I16, I32, I64, U8, U16,
 typedef void (*Kernel)(void *out, const void *const *sources, int count, size_t nbytes, double factor);
 
 extern const Kernel KERNELS[DTYPE_COUNT][OP_COUNT]; /* NULL where the op does not apply */
-
-/* Copies a part of an output that has `total` bytes in all. */
-void deliver(char *target, const char *source, size_t nbytes, int64_t total);
 
 #endif

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "copying.h"
 #include "direct.h"
 #include "kernels.h"
 #include "walk.h"
@@ -114,8 +115,9 @@ static void send_frame(Endpoint *self, Operation *op, Outflow *flow) {
     if (lend(self, op, flow, ticket, header)) {
         nbytes = 0;
     } else if (op->outcome != DISAGREED) { /* if it is, every member sees so too, and will drop the frame */
+        bool far = any_far(self, flow->targets);
         for (Walk walk = walk_over(flow->layout, flow->sent, nbytes); step(&walk);)
-            memcpy(payload_of(header) + (walk.at - walk.start), address(op, flow->layout, &walk), walk.nbytes);
+            copy_bytes(payload_of(header) + (walk.at - walk.start), address(op, flow->layout, &walk), walk.nbytes, far);
     }
     if (header->about_bytes) {
         memcpy(about_of(header), op->line, LINE_BYTES);
@@ -218,8 +220,9 @@ static void receive_frame(Endpoint *self, Operation *op, Inflow *flow, int64_t l
     if (op->outcome == DONE && flow->buffer) {
         memcpy(flow->buffer + flow->taken, payload, frame->header->nbytes);
     } else if (op->outcome == DONE) {
+        bool huge = flow->length >= BEYOND_CACHES;
         for (Walk walk = walk_over(flow->layout, flow->taken, frame->header->nbytes); step(&walk);)
-            deliver(address(op, flow->layout, &walk), payload + (walk.at - walk.start), walk.nbytes, flow->length);
+            copy_bytes(address(op, flow->layout, &walk), payload + (walk.at - walk.start), walk.nbytes, huge);
     }
     use_up(self, op, flow, frame);
 }
@@ -234,7 +237,7 @@ static void copy_chunks(Endpoint *self, Operation *op, int64_t limit) {
         for (Walk walk = walk_over(op->own_target, op->own_done, nbytes); step(&walk);) {
             char *target = address(op, op->own_target, &walk), *source = address(op, op->own_source, &walk);
             if (target != source)
-                deliver(target, source, walk.nbytes, length);
+                copy_bytes(target, source, walk.nbytes, length >= BEYOND_CACHES);
         }
         op->own_done += nbytes;
         op->moves++;
