@@ -118,6 +118,20 @@ def test_generate(name, mesh, beams):
     assert torch.equal(results[1], model.generate(**options))
 
 
+def test_ranks_that_are_seeded_differently_sample_as_the_first_does():
+    def sampled(seed, model):
+        torch.manual_seed(seed)
+        return model.generate(torch.tensor([[5, 6]]), do_sample=True, max_new_tokens=4), torch.rand(())
+
+    model = models.build("llama", layers=1).eval()
+    results = sw.simulate(
+        lambda rank, own: sampled(rank % 2, sw.parallelize(own, sw.make_mesh(tp=3))), (model,), ranks=3
+    )
+    tokens, next_number = sampled(0, model)
+    untouched = torch.rand((), generator=torch.Generator().manual_seed(1))
+    torch.testing.assert_close(results, [(tokens, next_number), (tokens, untouched), (tokens, next_number)])
+
+
 def test_cuts_fall_on_head_boundaries_and_a_tie_survives():
     def run(rank, llama, gpt2):
         llama, gpt2 = (sw.parallelize(each, sw.make_mesh(tp=2)) for each in (llama, gpt2))
@@ -194,6 +208,14 @@ def test_seq_dims_names_the_length_of_other_inputs():
     forward, _ = calls_of_a_step(model, batch, "sp=2", seq_dims={"video": -2})
     assert "all_to_all" in {call.op for call in forward}
     assert_trains_alike(copy.deepcopy(model), [batch], "sp=2", seq_dims={"video": 2})
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_a_patch_embedding_leaves_the_tokens_of_one_image_cut(dim):
+    model, batch = models.build("vit", layers=1), models.batch("vit", 1)
+    forward, _ = calls_of_a_step(model, batch, "sp=2", seq_dims={"pixel_values": dim})
+    assert {call.op for call in forward} == {"all_to_all", "all_reduce"}
+    assert_trains_alike(model, [batch], "sp=2", seq_dims={"pixel_values": dim})
 
 
 def test_which_inputs_sp_cuts():
