@@ -133,6 +133,8 @@ def over_two_gibibytes(rank):
     x = torch.full((2**31 + 4096,), rank + 1, dtype=torch.uint8)
     x[-1] = 10 + rank
     collectives.all_reduce(x, out=x)
+    x[1:] += rank
+    collectives.broadcast(x[1:], 0, out=x[1:])  # and not aligned
     low, high = x[:-1].aminmax()
     return low.item(), high.item(), x[-1].item()
 

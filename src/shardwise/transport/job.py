@@ -78,12 +78,13 @@ class Job:
     def _gather(self, name: str, value: object) -> dict[int, Any]:
         self.store.set(f"{name}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
         keys, start = [f"{name}/{rank}" for rank in self.ranks], time.monotonic()
+        patience = self.store.timeout.total_seconds()  # type: ignore[attr-defined]
         while not self.store.check(keys):  # the store's own wait ignores Ctrl-C, and does not say for whom it waits
             waited = time.monotonic() - start
-            if waited > self.store.timeout.total_seconds():
+            if waited > patience:
                 late = [rank for rank, key in zip(self.ranks, keys, strict=True) if not self.store.check([key])]
                 site = calls.Site("joining the job", calls.user_line(), self.ranks, tuple(late))
-                raise calls.timed_out(self.store.timeout.total_seconds(), {self.rank: site}, late)
+                raise calls.timed_out(patience, {self.rank: site}, late)
             time.sleep(min(0.001 + waited / 10, 0.1))
         return dict(zip(self.ranks, map(pickle.loads, self.store.multi_get(keys)), strict=True))
 
