@@ -78,6 +78,31 @@ def test_modules_move_copy_and_load():
     on_three_ranks(program)
 
 
+def test_parametrizations_come_and_go():
+    def program(sharded):
+        model = layers(sharded)
+        nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Tanh())
+        nn.utils.parametrize.remove_parametrizations(model[0], "weight")
+        model(values(7, 4)).sum().backward()
+        return model[0].weight, model[0].weight.grad
+
+    on_three_ranks(program)
+
+
+def test_shallow_copies_deleted_gradients_and_lists_of_scalars():
+    def program(sharded):
+        weight = layers(sharded)[0].weight
+        twin = copy.copy(weight)
+        assert isinstance(twin, nn.Parameter)
+        weight.sum().backward()
+        del weight.grad
+        assert weight.grad is None
+        twin.detach().mul_(2)
+        return weight, torch.tensor([weight.detach().sum(), weight.detach().max()])
+
+    on_three_ranks(program)
+
+
 def test_autocast():
     def program(sharded):
         model = layers(False).float()
@@ -198,3 +223,51 @@ def test_local_map_with_several_outputs():
         return outputs[:2]
 
     assert_matches(program, [values(5, 2)], [Shard(0)])
+
+
+def test_a_piece_may_be_written_to_under_autograd():
+    def body(rank):
+        x = sw.ones(5, device_mesh=grid(2), placements=[Shard(0)], requires_grad=True)
+        y = x * 2
+        y.to_local().mul_(3)
+        y.sum().backward()
+        assert y.tolist() == x.grad.tolist() == [6] * 5
+
+    sw.simulate(body, ranks=2)
+
+
+def test_a_pending_sum_follows_its_pieces():
+    def body(rank):
+        piece = torch.ones(3)
+        total = sw.DTensor.from_local(piece, grid(2), [Partial()])
+        assert total.tolist() == [2] * 3
+        if rank == 0:
+            piece.add_(1)
+        assert total.tolist() == [3] * 3
+        leaf = sw.ones(3, device_mesh=grid(2), placements=[Partial()], requires_grad=True)
+        assert leaf.sin().requires_grad and not leaf.requires_grad_(False).sin().requires_grad
+
+    sw.simulate(body, ranks=2)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad * weight, grad * x
+
+
+def test_a_rank_outside_the_mesh_runs_along():
+    def body(rank):
+        mesh = sw.DeviceMesh("cpu", [2, 0])
+        sw.DTensor.from_local(torch.empty(0) if rank == 1 else torch.ones(2, 3), mesh, [Shard(1)])
+        weight = torch.ones(3, requires_grad=True)
+        Product.apply(sw.ones(5, 3, device_mesh=mesh, placements=[Shard(0)]), weight=weight).sum().backward()
+        return None if weight.grad is None else weight.grad.tolist()
+
+    assert sw.simulate(body, ranks=3) == [[5] * 3, None, [5] * 3]

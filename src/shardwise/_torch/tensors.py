@@ -35,9 +35,14 @@ def version(tensor: Tensor) -> int | None:
     return tensor._version
 
 
+def distrust_version(tensor: Tensor) -> None:
+    """Makes `version` give None for every tensor on this storage."""
+    setattr(tensor.untyped_storage(), _UNVERSIONED, True)
+
+
 def unversioned_alias(tensor: Tensor) -> Tensor:
     """`tensor.data`. Writes through it bypass the version counter, so `version` stops trusting the storage."""
-    setattr(tensor.untyped_storage(), _UNVERSIONED, True)
+    distrust_version(tensor)
     return tensor.data
 
 

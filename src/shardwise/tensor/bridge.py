@@ -5,6 +5,7 @@ Function runs on the pieces instead, and shows the user's forward and backward D
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,8 +37,10 @@ def taken_gradient(grad: Any, owner: Layout | None) -> Any:
     """The reverse of `shown_gradient`, for a gradient that the user gives in any layout."""
     if not isinstance(grad, Tensor):
         return grad
+    if owner is None and isinstance(grad, DTensor):
+        return None if grad._layout.outside else grad.full_tensor()
     if owner is None:
-        return grad.full_tensor() if isinstance(grad, DTensor) else grad
+        return grad
     grad = lifted(grad if grad.shape == owner.shape else grad.sum_to_size(owner.shape), owner.mesh)
     if grad._mirror is not None:
         grad._mirror.refresh()
@@ -55,7 +58,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             )
         return result
     if kwargs:
-        raise TypeError(f"{cls.__name__}.apply takes DTensors only when all its arguments are given by position.")
+        args = _by_position(cls, args, kwargs)
     for arg in args:
         if isinstance(arg, DTensor) and arg._mirror is not None:
             arg._mirror.refresh()
@@ -67,6 +70,14 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         for each in _wrapped(_as_tuple(result), outputs)
     ]
     return tuple(wrapped) if isinstance(result, tuple) else wrapped[0]
+
+
+def _by_position(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    context = () if tensors.has_setup_context(cls) else (None,)
+    bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
+    if bound.kwargs:
+        raise TypeError(f"{cls.__name__}.apply cannot place {list(bound.kwargs)}. Give the arguments by position.")
+    return bound.args[len(context) :]
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise import collectives
-from shardwise._torch.tensors import never_compiled
+from shardwise._torch.tensors import distrust_version, never_compiled
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.cuts import Factor
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -67,10 +67,16 @@ def _scattered(tensor: Tensor, layout: Layout, source: int) -> Tensor:
 def from_local(local: Tensor, mesh: DeviceMesh, placements: Placements) -> DTensor:
     if not isinstance(local, Tensor) or isinstance(local, DTensor):
         raise TypeError(f"from_local takes this rank's piece as a plain tensor, not {type(local).__name__}.")
+    placements = checked(mesh, placements)
     origin = getattr(local, OUTSIDE_PIECE_OF, None)
     if origin is not None and mesh._coordinate is None:
         return wrap(origin._local, to_layout(mesh, origin.shape, placements))
+    if mesh._coordinate is None and local.shape == (0,):  # it stands for no piece, of any number of dims
+        dims = [each.dim for each in placements if isinstance(each, Shard)]
+        local = local.view([0] * max([1, *(dim + 1 if dim >= 0 else -dim for dim in dims)]))
     layout = learned_layout(local, mesh, placements)
+    if layout.partial:
+        distrust_version(local)  # the caller may write to it on some ranks only, so its sum must not be cached
     if layout.outside:
         return wrap(enter(local, layout).new_empty(layout.local_shape).requires_grad_(local.requires_grad), layout)
     tracks = local.requires_grad and torch.is_grad_enabled()

@@ -92,10 +92,13 @@ def add_shortcuts() -> None:
 
     for name in dir(Tensor):
         member = getattr(Tensor, name, None)
-        if name in vars(DTensor):
+        # With a __getitem__ of its own, a 0-dim DTensor would pass for a sequence in torch.tensor([a, b]).
+        if name in vars(DTensor) or name == "__getitem__":
             continue
         if isinstance(member, types.GetSetDescriptorType) and member.__get__ in RULES:
-            setattr(DTensor, name, property(shortcut(member.__get__), shortcut(member.__set__)))
+            setter = shortcut(member.__set__)
+            deleter = (lambda tensor: setattr(tensor, "grad", None)) if name == "grad" else None
+            setattr(DTensor, name, property(shortcut(member.__get__), setter, deleter))
         elif isinstance(member, _METHODS) and member in RULES:
             setattr(DTensor, name, shortcut(member))
 

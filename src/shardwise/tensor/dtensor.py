@@ -107,6 +107,11 @@ class DTensor(Tensor):
         grad = ", requires_grad=True" if self._local.requires_grad else ""
         return f"DTensor({described(self)}, placements={list(self.placements)}, {layout.mesh}{grad})"
 
+    def __copy__(self) -> "DTensor":
+        twin = self.detach().requires_grad_(self.requires_grad)
+        vars(twin).update(self._attributes())
+        return twin  # type: ignore[return-value]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "DTensor":
         if not self.is_leaf:
             raise RuntimeError("Only leaf tensors support deepcopy. Use .detach().clone() for a computed one.")
@@ -116,9 +121,12 @@ class DTensor(Tensor):
         twin.requires_grad_(self.requires_grad)
         if self.requires_grad and self.grad is not None and not isinstance(self, torch.nn.Parameter):
             twin.grad = self.grad.detach().clone()
-        own = {name: value for name, value in vars(self).items() if name not in ("_leaf", "_mirror", "_reduced")}
-        vars(twin).update(copy.deepcopy(own, memo))
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
         return twin
+
+    def _attributes(self) -> dict[str, Any]:
+        """What others have set on this tensor, such as the mark of a Parameter."""
+        return {name: value for name, value in vars(self).items() if name not in ("_leaf", "_mirror", "_reduced")}
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(

@@ -54,6 +54,8 @@ def enter(plain: Tensor, layout: Layout) -> Tensor:
 def leave(piece: Tensor, layout: Layout) -> Tensor:
     """Gives out a piece as a plain tensor. Backward counts the replicas once."""
     if piece.requires_grad and torch.is_grad_enabled():
+        if not (layout.replicated or layout.partial or layout.outside) and piece.layout == torch.strided:
+            return piece.view_as(piece)  # nothing to convert, and an ordinary view may be written to
         return _Leaving.apply(piece, layout)
     return torch.empty(0, dtype=piece.dtype, device=layout.mesh.device_type) if layout.outside else piece.detach()
 

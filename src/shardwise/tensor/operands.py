@@ -32,7 +32,7 @@ def piece_of(value: Tensor, layout: Layout) -> Tensor:
         return move(piece, source, layout)
     known, tracked = value._reduced, piece.requires_grad and torch.is_grad_enabled()
     if known and known.versions == (version(piece), version(known.piece)) and known.piece.requires_grad >= tracked:
-        return move(known.piece, known.layout, layout)
+        return move(known.piece if tracked else known.piece.detach(), known.layout, layout)
     result = move(piece, source, layout)
     versions = version(piece), version(result)
     value._reduced = None if None in versions else Reduced(versions, result, layout)

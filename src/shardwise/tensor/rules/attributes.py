@@ -51,7 +51,7 @@ def is_contiguous(func: Op, input: DTensor, **kwargs: Any) -> bool:
     return bool(func(input._layout.stand_in(), **kwargs))
 
 
-@rule("T.data_ptr T.untyped_storage T.storage T.set_ T.share_memory_ T.__dlpack__ T.is_set_to")
+@rule("T.data_ptr T.untyped_storage T.storage T.share_memory_ T.__dlpack__ T.is_set_to")
 @reads_no_values
 def memory(func: Op, *args: Any, **kwargs: Any) -> NoReturn:
     raise ShardwiseError(

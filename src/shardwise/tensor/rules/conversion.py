@@ -91,6 +91,15 @@ def set_data(func: Op, input: Tensor, value: Tensor) -> None:
     rebind(input, input._local, value._layout)
 
 
+@rule("T.set_")
+def set_(func: Op, input: Tensor, source: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    """Parametrizations give a parameter its new values in this way."""
+    if not isinstance(source, Tensor) or args or kwargs:
+        raise ShardwiseError("A DTensor's set_() takes only a tensor. Use .to_local() for this rank's memory.")
+    set_data(func, input, source)
+    return input
+
+
 @rule("torch._has_compatible_shallow_copy_type")
 @reads_no_values
 def takes_as_data(func: Op, input: Tensor, other: Tensor) -> bool:
