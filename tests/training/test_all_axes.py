@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401  (launch then imports them once for all ranks)
 
 import shardwise as sw
 from tests import models

@@ -113,10 +113,12 @@ def writing_block():
 
 
 class NoBlocks(nn.Module):
+    """Its layers are of different classes, or they would count as blocks."""
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.second = nn.Linear(6, 5), nn.Linear(5, 5)
+        self.first, self.second = nn.Linear(6, 5), nn.LayerNorm(5)
         self.double()
 
     def forward(self, x, labels):

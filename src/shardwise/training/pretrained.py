@@ -17,7 +17,7 @@ from shardwise.training.state import Entry
 from shardwise.training.tensor_files import Stored
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
-_ADAPTER = re.compile(r"(^|\.)lora_")
+_ADAPTER = r"(^|\.)lora_"
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
 _INITIALISERS = ("reset_parameters", "reset_buffers", "init_weights")  # the usual names in other models
 _SEED = 0

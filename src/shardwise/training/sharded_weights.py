@@ -118,8 +118,8 @@ class ShardedWeights:
         inside = {member for block in blocks for member in block.modules()}
         if self._recompute and not blocks:
             warnings.warn(
-                "recompute=True runs repeated blocks again, but this model has no ModuleList or Sequential of them, so "
-                "nothing is recomputed. Use torch.utils.checkpoint on its parts.",
+                "recompute=True runs repeated blocks again, but this model has none, so nothing is recomputed. "
+                "Use torch.utils.checkpoint on its parts.",
                 stacklevel=4,
             )
         for name, module in self._state.model.named_modules():

@@ -17,9 +17,9 @@ def generator_states() -> dict[str, Any]:
         "torch": torch.get_rng_state(),
         "python": [version, torch.tensor(words, dtype=torch.uint32, device="cpu"), gaussian],
     }
-    if isinstance(np.random.get_bit_generator(), np.random.MT19937):  # NumPy's default
+    if _numpy_has_its_default():
         _, key, *rest = np.random.get_state()
-        states["numpy"] = [torch.from_numpy(key), *rest]  # type: ignore[arg-type]
+        states["numpy"] = [torch.from_numpy(key), *rest]
     if torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state()
     return states
@@ -33,12 +33,16 @@ def fingerprint(state: Tensor) -> str:
 def restore_generators(states: Mapping[str, Any]) -> None:
     version, words, gaussian = states["python"]
     random.setstate((version, tuple(words.tolist()), gaussian))
-    if "numpy" in states and isinstance(np.random.get_bit_generator(), np.random.MT19937):
-        key, *rest = states["numpy"]
-        np.random.set_state(("MT19937", np.array(key.tolist(), dtype=np.uint32), *rest))
+    if "numpy" in states and _numpy_has_its_default():
+        key, position, has_gaussian, gaussian = states["numpy"]
+        np.random.set_state(("MT19937", np.array(key.tolist(), dtype=np.uint32), position, has_gaussian, gaussian))
     try:
         torch.set_rng_state(states["torch"])
         if "cuda" in states and torch.cuda.is_initialized():
             torch.cuda.set_rng_state(states["cuda"])
     except RuntimeError as error:  # its layout is PyTorch's own, and is no reason to lose the weights
         warnings.warn(f"This PyTorch cannot take the saved random state, so dropout will differ: {error}", stacklevel=5)
+
+
+def _numpy_has_its_default() -> bool:
+    return np.random.get_state(legacy=False)["bit_generator"] == "MT19937"

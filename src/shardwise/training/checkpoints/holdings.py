@@ -28,7 +28,8 @@ class Holdings(NamedTuple):
 
     def store(self, outgoing: Outgoing) -> Manifest:
         """Adds this stage's tensors to `outgoing`, and gives its part of the manifest."""
-        keys, states = {}, {}
+        keys: dict[str, str] = {}
+        states = {}
         for entry in self.entries:
             if entry.saved and self.counts(entry):
                 key = f"model/{entry.names[0]}"
