@@ -43,6 +43,7 @@ def backend_disagreements(rank):
         r"all_reduce.*\[2, 3\].*\n.*\[3, 2\]": lambda: dist.all_reduce(turned),
         r"all_gather.*\[2, 3\].*\n.*\[3, 2\]": lambda: dist.all_gather([turned.clone(), turned.clone()], turned),
         r"all_gather.*\[3\].*\n.*\[4\]": lambda: dist.all_gather_single(ones(6 + 2 * rank), ones(3 + rank)),
+        r"all_gather.*\[5\].*\n.*\[6\]": lambda: dist.all_gather_into_tensor(ones(10 + 2 * rank), ones(5 + rank)),
         r"float32.*\n.*int32": lambda: dist.all_reduce(x.int() if rank else x),
         r"sum.*\n.*max": lambda: dist.all_reduce(x, dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM),
         r"root=0.*\n.*root=1": lambda: dist.broadcast(x, rank),

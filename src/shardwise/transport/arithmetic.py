@@ -39,6 +39,8 @@ def reduce(parts: Sequence[Tensor], op: str, scale: float) -> Tensor:
         flip = torch.iinfo(_SIGNED[dtype]).min if op in ("min", "max") else 0
         total = reduce([part.view(_SIGNED[dtype]) ^ flip for part in parts], op, 1) ^ flip
         return (total * int(scale)).view(dtype)
+    if dtype.is_complex and op in ("sum", "avg"):  # torch.add multiplies by 1 + 0j, which makes NaN of an infinity
+        return torch.view_as_complex(reduce([torch.view_as_real(part) for part in parts], op, scale))
     wide = widened(dtype)
     total = parts[0].to(wide, copy=len(parts) == 1)
     for part in parts[1:]:

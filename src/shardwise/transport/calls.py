@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import deprecated
 
 from shardwise.errors import CollectiveError
 from shardwise.transport.group import Counts
@@ -19,6 +20,7 @@ LIBRARY_PATHS = (
     os.path.dirname(torch.__file__) + os.sep,
     contextlib.__file__,
     functools.__file__,
+    deprecated.__call__.__code__.co_filename,  # it wraps all_gather_into_tensor and others
 )
 """A frame whose file begins with one of these is not the user's."""
 
