@@ -51,3 +51,14 @@ def test_gathered_objects_are_copies():
 def test_a_value_that_cannot_be_sent(call):
     with pytest.raises(TypeError, match="cannot be sent"):
         call({"lock": threading.Lock()})
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e4m3fn, torch.bfloat16])
+def test_a_gathered_object_holds_tensors_of_any_dtype_without_the_rest_of_their_storage(dtype):
+    def work(rank):
+        with sw.record() as log:
+            gathered = collectives.all_gather_object({"part": torch.full((100_000,), rank).to(dtype)[:2]})
+        assert log[0].nbytes < 1000
+        return [(each["part"].dtype, each["part"].tolist()) for each in gathered]
+
+    assert sw.simulate(work, ranks=2) == [[(dtype, [0, 0]), (dtype, [1, 1])]] * 2

@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -229,3 +230,12 @@ def test_a_tensor_over_2_gib():
         return large[places].tolist(), large.view(torch.int64).count_nonzero().item()
 
     assert sw.launch(work) == [([3, 3, 3], 3)] * 2
+
+
+def test_a_numpy_integer_is_the_same_dim_as_a_plain_one():
+    def work(rank):
+        dim = np.int64(1) if rank else 1
+        piece = C.reduce_scatter(torch.tensor([[1.0, 2.0]]), dim=dim)
+        return C.all_to_all(C.all_gather(piece, dim=dim), scatter_dim=dim, gather_dim=dim).tolist()
+
+    assert sw.simulate(work, ranks=2) == [[[2, 2]], [[4, 4]]]

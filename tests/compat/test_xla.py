@@ -125,3 +125,15 @@ X = torch.ones(2)
 def test_bad_arguments(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_parameter_is_an_output_only_without_grad():
+    def work(rank):
+        output = torch.nn.Parameter(torch.zeros(1))
+        with pytest.raises(ValueError, match="no_grad"):
+            xla.all_gather(torch.ones(1), output=output)
+        assert output.tolist() == [0]
+        with torch.no_grad():
+            return xla.all_gather(torch.ones(1), output=output).tolist()
+
+    assert sw.simulate(work, ranks=2) == [[1, 1]] * 2

@@ -28,8 +28,7 @@ class Source(ABC):
     """Making one is cheap and finds most mistakes. It is then sent to the ranks, which do the heavy work."""
 
     name: str
-    batch_size: int  # the defaults that suit the model
-    lr: float
+    lr: float  # the default that suits the model
     max_length: int | None = None
     modules: tuple[str, ...] = ()  # slow imports that every rank will need
 
@@ -51,7 +50,6 @@ class Source(ABC):
 
 class BuiltIn(Source):
     name = "the built-in model"
-    batch_size = 16
     lr = 2e-3
 
     def build(self, length: int, dropout: float | None, axes: Collection[str], *, whole: bool) -> Built:
@@ -75,7 +73,6 @@ class BuiltIn(Source):
 
 
 class Pretrained(Source):
-    batch_size = 8
     lr = 5e-5
 
     def __init__(self, name: str) -> None:

@@ -63,7 +63,7 @@ def train(
         data=None if data_path is None else os.path.abspath(data_path),
         data_fingerprint=corpus.fingerprint,
         text_field=text_field,
-        batch_size=chosen("batch_size", batch_size, source.batch_size),
+        batch_size=chosen("batch_size", batch_size, 8),
         seq_len=options.sequence_length(source, chosen("seq_len", seq_len), default=128),
         seed=chosen("seed", seed, 0),
         dropout=chosen("dropout", dropout, 0.0 if model is None else None),

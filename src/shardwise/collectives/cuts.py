@@ -54,10 +54,10 @@ class Cut:
         return [(flat.view(piece.shape), piece) for flat, piece in zip(stored, pieces, strict=True)]
 
 
-cut = functools.lru_cache(maxsize=4096)(Cut)
+cut = functools.lru_cache(maxsize=512)(Cut)
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
+@functools.lru_cache(maxsize=512, typed=True)
 def scattering(shape: Shape, dim: int, members: int, sizes: Lengths | None = None, role: str = "dim") -> Cut:
     """The cut of a whole tensor: into `sizes`, or as torch.chunk cuts, with empty pieces at the end."""
     dim = checked_dim(dim, len(shape), role)
@@ -70,7 +70,7 @@ def scattering(shape: Shape, dim: int, members: int, sizes: Lengths | None = Non
     return cut(shape, dim, sizes)
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
+@functools.lru_cache(maxsize=512, typed=True)
 def gathering(shape: Shape, dim: int, sizes: Lengths, member: int) -> Cut:
     """The cut of the whole in which the piece of `member` has `shape`. Pieces of no dims make a vector."""
     shape = shape or (1,)
@@ -87,7 +87,7 @@ class Guess(NamedTuple):
     note: str
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
+@functools.lru_cache(maxsize=512, typed=True)
 def guess_gather(shape: Shape, dim: int, members: int) -> Guess:
     shape = shape or (1,)
     dim = checked_dim(dim, len(shape))
@@ -95,7 +95,7 @@ def guess_gather(shape: Shape, dim: int, members: int) -> Guess:
     return Guess(gathered.whole if gathered.in_order else None, f"dim={dim}")
 
 
-@functools.lru_cache(maxsize=4096, typed=True)
+@functools.lru_cache(maxsize=512, typed=True)
 def guess_exchange(shape: Shape, scatter_dim: int, gather_dim: int, members: int) -> Guess:
     sent = scattering(shape, scatter_dim, members, None, "scatter_dim")
     gather_dim = checked_dim(gather_dim, len(shape), "gather_dim")
@@ -105,8 +105,10 @@ def guess_exchange(shape: Shape, scatter_dim: int, gather_dim: int, members: int
 
 
 def checked_dim(dim: int, ndim: int, role: str = "dim") -> int:
-    if not isinstance(dim, int):
-        raise TypeError(f"{role} must be an integer, not {dim!r}.")
+    try:
+        dim = operator.index(dim)
+    except TypeError:
+        raise TypeError(f"{role} must be an integer, not {dim!r}.") from None
     if not -ndim <= dim < ndim:
         raise ValueError(f"{role} is {dim}, but x has {ndim} dims.")
     return dim % ndim

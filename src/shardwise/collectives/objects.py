@@ -11,7 +11,9 @@ from torch import Tensor
 
 from shardwise.collectives.groups import GroupLike, member, resolve
 from shardwise.collectives.operands import check_tensor, dense
+from shardwise.runtime.pickling import ValuePickler
 from shardwise.runtime.world import current
+from shardwise.transport.group import Group
 
 
 def send(tree: Any, dst: int, *, group: GroupLike = None) -> None:
@@ -54,13 +56,18 @@ def barrier(tag: Hashable = None, *, group: GroupLike = None) -> None:
 
 
 def all_gather_object(obj: Any, *, group: GroupLike = None) -> list[Any]:
-    """Gives a copy of every rank's `obj`, in rank order."""
-    members = resolve(group)
+    """Gives a copy of every rank's `obj`, in rank order. Tensors arrive detached, on the CPU."""
+    return exchange_values(resolve(group), obj, "all_gather_object")
+
+
+def exchange_values(members: Group, value: Any, name: str, note: Hashable = None) -> list[Any]:
+    """Every member's `value`, in a call that errors and logs know as `name`."""
+    data = io.BytesIO()
     try:
-        data = cloudpickle.dumps(obj)
+        ValuePickler(data).dump(value)
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(f"This value cannot be sent: {error}") from error
-    return [pickle.loads(answer) for answer in members.exchange(data, "all_gather_object")]
+    return [pickle.loads(answer) for answer in members.exchange(data.getvalue(), name, note)]
 
 
 class _Pickler(cloudpickle.Pickler):

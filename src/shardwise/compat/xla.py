@@ -4,17 +4,16 @@ Execution is eager, so `pin_layout` and `mark_step` have no effect.
 """
 
 import os
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
 
 from shardwise import collectives, runtime
 from shardwise.collectives.cuts import checked_dim
 from shardwise.collectives.groups import resolve
+from shardwise.collectives.objects import exchange_values
 from shardwise.collectives.operands import listed, paired_outputs
 from shardwise.runtime.world import current
 from shardwise.transport.group import Group
@@ -171,8 +170,7 @@ def rendezvous(tag: str, payload: bytes = b"") -> list[bytes]:
 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
     """Gives `reduce_fn` of the list of every rank's `data`."""
-    answers = current().everyone.exchange(cloudpickle.dumps(data), "mesh_reduce", str(tag))
-    return reduce_fn([pickle.loads(answer) for answer in answers])
+    return reduce_fn(exchange_values(current().everyone, data, "mesh_reduce", str(tag)))
 
 
 def launch(fn: Callable[..., Any], args: Sequence[Any] = ()) -> list[Any]:
@@ -233,6 +231,8 @@ def _check_output(inputs: Operand, output: Operand | None) -> None:
     for source, target in () if output is None else paired_outputs(inputs, output, "output"):
         if target.dtype != source.dtype:
             raise ValueError(f"An output is {target.dtype} but its input is {source.dtype}. They must be equal.")
+        if target.requires_grad and target.is_leaf and torch.is_grad_enabled():
+            raise ValueError("An output that is a leaf and requires grad cannot be overwritten. Use torch.no_grad().")
 
 
 def _deliver(result: Operand, output: Operand | None) -> Operand:

@@ -22,11 +22,11 @@ from types import FrameType, ModuleType
 from typing import Any
 
 import cloudpickle
-import torch
 
 from shardwise import errors
 from shardwise.runtime import world
 from shardwise.runtime.ambient import Numerics
+from shardwise.runtime.pickling import ValuePickler
 
 _SLOW_LIBRARIES = ("torch", "transformers", "peft", "shardwise")
 _opening = False
@@ -113,22 +113,12 @@ class _CallPickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-class _ResultPickler(cloudpickle.Pickler):
+class _ResultPickler(ValuePickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind.__module__.startswith("shardwise.") and kind.__name__ in ("DTensor", "DeviceMesh"):
             raise TypeError(f"a {kind.__name__} has no meaning outside its job (.full_tensor() gives a plain tensor)")
-        if kind is torch.Tensor and value.layout is torch.strided and not value.is_quantized and not value.is_meta:
-            # Bytes, because a pickled view would bring its whole storage, and not every dtype can be pickled.
-            flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((value.numel(),), (1,))
-            return _tensor_from_bytes, (flat.view(torch.uint8).numpy(), value.dtype, tuple(value.shape))
         return super().reducer_override(value)
-
-
-def _tensor_from_bytes(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(data))
-    return tensor
 
 
 def _from_script(name: str) -> Any:
