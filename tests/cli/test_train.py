@@ -88,16 +88,19 @@ def test_out_never_replaces_another_run(shardwise, data, tmp_path):
     options = ("train", "--data", data, *SMALL, "--mesh", "dp=1", "--out", tmp_path, "--json")
     assert list(losses(shardwise(*options, "--steps", 2))) == [1, 2]
     (tmp_path / "other.txt").write_text("other text")
+    settings = (tmp_path / "run.json").read_text()
     for more, message in [
         ((), "already holds a run"),
         (("--resume", "--seed", 1), "--seed 0, not 1"),
         (("--resume", "--data", tmp_path / "other.txt"), "other data"),
-        (("--resume", "--steps", 1), "past --steps 1"),
+        (("--resume", "--steps", 1, "--lr", 5), "past --steps 1"),
     ]:
         code, output, errors = shardwise(*options, *more)
         assert (code, output, errors.count("\n")) == (1, "", 1)
         assert message in errors
+        assert (tmp_path / "run.json").read_text() == settings
     assert list(losses(shardwise(*options, "--resume", "--steps", 3))) == [3]
+    assert json.loads((tmp_path / "run.json").read_text())["steps"] == 3
 
 
 def test_resuming_is_exact_with_dropout_and_never_starts_a_finished_run_again(shardwise, data, tmp_path):

@@ -171,6 +171,8 @@ class _Rank:
             )
         for group in self.optimizer.param_groups:
             group["lr"] = self.settings.lr
+        if current().rank == 0:  # only now, so that a command that is refused leaves the run as it was
+            folder.write_settings(self.settings)
 
     def _export(self, folder: RunFolder) -> None:
         self.model.save_pretrained(folder.model)

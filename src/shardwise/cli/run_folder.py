@@ -60,6 +60,13 @@ class RunFolder:
             pass
         raise ValueError(f"{self._settings} is damaged, so the run cannot be resumed. Restore it from a copy.")
 
+    def write_settings(self, settings: Settings) -> None:
+        draft = self._settings.with_suffix(".draft")
+        with open(draft, "w") as file:
+            print(json.dumps(dataclasses.asdict(settings), indent=2), file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(self._settings)
+
     def check_same_run(self, saved: Settings, asked: Settings) -> None:
         for name, before in dataclasses.asdict(saved).items():
             now = getattr(asked, name)
@@ -75,7 +82,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(self, settings: Settings) -> Iterator[None]:
-        """Keeps other runs out of the folder, and writes the settings."""
+        """Keeps other runs out of the folder, and writes a new run's settings."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = os.open(self.path, os.O_RDONLY)
         try:
@@ -85,11 +92,8 @@ class RunFolder:
                 raise ValueError(f"Another run is writing to {self.path}. Choose another --out.") from None
             except OSError:  # some network file systems have no locks
                 pass
-            draft = self._settings.with_suffix(".draft")
-            with open(draft, "w") as file:
-                print(json.dumps(dataclasses.asdict(settings), indent=2), file=file, flush=True)
-                os.fsync(file.fileno())
-            draft.replace(self._settings)
+            if not self.has_progress():
+                self.write_settings(settings)
             yield
         finally:
             os.close(lock)
