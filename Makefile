@@ -3,9 +3,9 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-BENCHMARKS ?= collectives ops steps schedules scaling fsdp_memory sequence_memory
+BENCHMARKS ?= collectives ops steps schedules scaling fsdp_memory sequence_memory data_memory
 
-.PHONY: run test lint bench op-sweep soak sanitize backend-suite test-latest-torch
+.PHONY: run test lint bench op-sweep soak sanitize backend-suite test-install test-latest-torch
 
 run: $(READY)
 	$(BIN)/shardwise train
@@ -36,6 +36,9 @@ sanitize: $(READY)
 
 backend-suite: $(READY)
 	timeout -s KILL 7200 $(BIN)/python scripts/backend_suite.py
+
+test-install:
+	scripts/check_install.sh $(TORCH)
 
 test-latest-torch:
 	$(MAKE) test TORCH=2.14.1 VENV=.venv-latest

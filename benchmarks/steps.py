@@ -45,7 +45,7 @@ def race(trainers, calls, lengths, rounds, same_steps=None):
     """Times the trainers in turn, and checks that they computed the same losses."""
     for trainer in trainers.values():
         trainer.batches = workloads.batches(lengths)
-    seconds = alternating(trainers | calls, rounds)
+    seconds = alternating(trainers | calls, rounds, warmup=1 if rounds < 10 else 2)
     losses = [sw.collectives.all_reduce(torch.stack(each.losses))[:same_steps] for each in trainers.values()]
     for other in losses[1:]:
         torch.testing.assert_close(other, losses[0], rtol=1e-3, atol=0)

@@ -1,6 +1,9 @@
 """The backend must give what Gloo gives. Each case runs on both, in one job."""
 
 import copy
+import re
+import subprocess
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -255,10 +258,14 @@ def test_asynchrony_buffering_and_refusals(tmp_path):
     assert sw.launch(beyond_gloo, (tmp_path,)) == [True, True]
 
 
-@pytest.mark.parametrize(("asked", "given"), [("cpu:gloo", "gloo"), (None, "gloo"), ("cpu:shardwise", "shardwise")])
-def test_registering_changes_no_other_choice_of_backend(asked, given):
+def test_registering_changes_no_other_choice_of_backend():
+    # In a process of its own, since any other plug-in that a test has imported changes PyTorch's choice too.
+    program = """
+import shardwise, torch.distributed as dist
+for asked in ("cpu:gloo", None, "cpu:shardwise"):
     dist.init_process_group(asked, store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        assert dist.group.WORLD.name() == given
-    finally:
-        dist.destroy_process_group()
+    print("chose", dist.group.WORLD.name())
+    dist.destroy_process_group()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert re.findall(r"chose (\w+)", done.stdout) == ["gloo", "gloo", "shardwise"], done.stderr

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.tensors import bump_versions
+
 Tensors = Tensor | Sequence[Tensor]
 
 Run = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
@@ -17,8 +19,6 @@ Transpose = Callable[[Sequence[int], list[Tensor]], Sequence[Tensor]]
 """Turns the gradients of the results at some places of the list into those of the inputs, differentiably."""
 
 _STRIDED = torch.strided
-
-bump_version = torch.autograd.graph.increment_version
 
 
 def is_direct(x: Any) -> bool:
@@ -46,6 +46,11 @@ def direct_output(x: Any, out: Any, shape: tuple[int, ...]) -> Tensor | None:
         return None
     gap = out.data_ptr() - x.data_ptr()
     return out if gap >= x.nbytes or -gap >= out.nbytes else None
+
+
+def are_direct(xs: Any) -> bool:
+    """Whether `xs` is a list that a transport can reduce where it lies."""
+    return type(xs) is list and all(map(is_direct, xs)) and not _clash(xs, xs)
 
 
 def dense(x: Tensor) -> Tensor:
@@ -114,7 +119,7 @@ def complete(
         return results[0] if isinstance(x, Tensor) else results
     for target, result in zip(outs, results, strict=True):
         if result is target:
-            bump_version(target)
+            bump_versions((target,))
         else:
             target.copy_(result)
     return out

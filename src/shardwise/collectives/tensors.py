@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.tensors import bump_versions
 from shardwise.collectives import cuts
 from shardwise.collectives.cuts import Cut, Guess, Lengths
 from shardwise.collectives.groups import GroupLike, member, resolve
 from shardwise.collectives.operands import (
     Tensors,
+    are_direct,
     buckets,
-    bump_version,
     check_tensor,
     complete,
     dense,
@@ -48,15 +49,21 @@ def all_reduce(
             members.remember(key, x, result)
             return _written(result)
 
-    xs = listed(x)
-    for tensor in xs:
-        _check_reduction(tensor.dtype, op, scale)
+    where_they_lie = out is x and are_direct(x)
+    xs = list(x) if where_they_lie else listed(x)
+    for dtype in dict.fromkeys(tensor.dtype for tensor in xs):
+        _check_reduction(dtype, op, scale)
     fused = list(buckets([tensor.nbytes for tensor in xs], bucket_mb))
 
     def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         for bucket in fused:
-            inputs = [dense(tensor) for tensor in xs[bucket]]
+            inputs = xs[bucket] if where_they_lie else [dense(tensor) for tensor in xs[bucket]]
             members.all_reduce(inputs, outs[bucket], op, scale, list_note(None, bucket, len(xs)))
+
+    if where_they_lie:
+        run(xs, xs)
+        bump_versions(xs)
+        return out
 
     def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
         _check_linear("all_reduce", op)
@@ -242,7 +249,7 @@ def _try(attempt: Callable[[Tensor, Tensor | None, str], bool], x: Tensor, out: 
 
 
 def _written(out: Any) -> Tensor:
-    bump_version((out,))
+    bump_versions((out,))
     return out
 
 
