@@ -21,6 +21,7 @@ def llama(layers=4, width=256):
 
 
 def distilgpt2():
+    hf.logging.disable_progress_bar()
     off = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "use_cache": False}
     return hf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **off).train()
 
