@@ -1,4 +1,4 @@
-"""How set-up and planning grow with the layers and with the ranks. All ranks are simulated, so their times add up."""
+"""How set-up and planning grow with the layers and the ranks. All ranks are simulated, so their CPU times add up."""
 
 import time
 
@@ -19,7 +19,7 @@ def seconds(mesh, ranks, layers):
 
         def mark():
             sw.collectives.barrier()
-            marks.append(time.perf_counter())
+            marks.append(time.process_time())
 
         mark()
         model = sw.parallelize(models[rank], sw.make_mesh(mesh))

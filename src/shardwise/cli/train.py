@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from shardwise._torch import OPTIMIZER_IMPORTS
 from shardwise.cli import options
 from shardwise.cli.documents import open_corpus
 from shardwise.cli.loop import Training
@@ -84,7 +85,7 @@ def _start(training: Training, ranks: int) -> None:
         training()
         return
     # A step and a checkpoint take as long as they take; a second Ctrl-C ends them.
-    preload = (*training.source.modules, "shardwise.cli.loop", "shardwise.training", "torch._dynamo")
+    preload = (*training.source.modules, "shardwise.cli.loop", "shardwise.training", OPTIMIZER_IMPORTS)
     exit_if_cut_short(job.run_job(training, ranks, preload=preload, saving_seconds=math.inf), name_rank=False)
 
 
