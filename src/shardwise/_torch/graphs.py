@@ -36,7 +36,7 @@ def custom_function_behind(tensors: Sequence[torch.Tensor]) -> str | None:
 
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_sequence_nr()
 
 
 def leaves_read_since(start: int, result: torch.Tensor) -> list[torch.Tensor]:
