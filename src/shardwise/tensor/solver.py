@@ -26,9 +26,7 @@ Shapes = Sequence[Sequence[int] | None]
 class Labels(NamedTuple):
     inputs: Sequence[Dims | None]
     outputs: Sequence[Dims]
-    linear: bool = (
-        False  # the op is linear in all its operands together, so a sum pending on all of them passes through
-    )
+    linear: bool = False  # in all its operands together, so a sum pending on all of them passes through
     added: Sequence[int] = ()  # operands that are added to the result, like a bias, and so must count once
     pinned: bool = False  # the first operand is written to, and stays where it is
     elementwise: bool = False  # the result keeps the order of the first full operand's strides
