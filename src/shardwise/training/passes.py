@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise.pipelining.executor import Executor, Message
 from shardwise.pipelining.trees import Path, map_leaves
+from shardwise.sequence.methods import attention_method
 from shardwise.tensor import keys
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.rules.loss import SeenLoss, watching_losses
@@ -18,7 +19,6 @@ from shardwise.training.conventions import own_loss
 from shardwise.training.division import Call
 from shardwise.training.loss_weights import LossWeights
 from shardwise.training.placing import plain_parameters
-from shardwise.training.plans import attention_method
 from shardwise.training.randomness import keys_for
 from shardwise.training.weighting import WeightFn, Weighting
 

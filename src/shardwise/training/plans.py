@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from shardwise.sequence.batches import check_length_dim
-from shardwise.sequence.methods import attention_method
 from shardwise.tensor.cuts import even_sizes
 from shardwise.tensor.placements import Placement, Replicate, Shard
 from shardwise.training.projections import (
@@ -24,8 +23,6 @@ from shardwise.training.projections import (
     heads_of,
     without_adapters,
 )
-
-__all__ = ["attention_method", "sequence_dims", "tensor_plan"]
 
 _TEXT_KEYS = ("input_ids", "inputs_embeds", "token_type_ids", "labels", "shift_labels")
 # These are small, and models build attention masks from them, for which every rank needs the whole length.

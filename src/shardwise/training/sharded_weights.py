@@ -1,7 +1,7 @@
 """Gives a running model its weights in the form that it computes with: gathered along fsdp, and in the compute dtype.
 
 The parameters themselves never change. While the model runs, reading `module.weight` gives a gathered copy. A block's
-copies are made together when it is called and are freed when it returns, and so are those of each layer outside the
+copies are made together when it is called, and go when the next block's are made. So do those of each layer outside the
 blocks. Any other weight is gathered when it is first read, and stays for as long as autograd needs it.
 """
 
@@ -60,7 +60,6 @@ class ShardedWeights:
     """Making one hooks the model's modules."""
 
     def __init__(self, state: State, compute_dtype: torch.dtype | None, recompute: bool) -> None:
-        check_weight_options(compute_dtype, recompute)
         self._state, self._dtype, self._recompute = state, compute_dtype, recompute
         names = state.compute_mesh.mesh_dim_names or ()
         axis = names.index("fsdp") if "fsdp" in names else None

@@ -13,6 +13,7 @@ from shardwise.mesh import DeviceMesh
 from shardwise.pipelining import make_schedule
 from shardwise.pipelining.pipe import Pipe
 from shardwise.pipelining.schedule import Schedule
+from shardwise.sequence.methods import attention_method
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.placements import Placement
 from shardwise.training import balance, export, loading
@@ -21,7 +22,7 @@ from shardwise.training.blocks import find_blocks
 from shardwise.training.clipping import clip_grad_norm
 from shardwise.training.division import Division, PipeStages, Undivided
 from shardwise.training.placing import choose_placements, place_weights
-from shardwise.training.plans import attention_method, tensor_plan
+from shardwise.training.plans import tensor_plan
 from shardwise.training.randomness import drawing_alike
 from shardwise.training.sharded_weights import ShardedWeights, check_weight_options
 from shardwise.training.stages import Stages
@@ -77,7 +78,8 @@ def parallelize(
     choose_placements(state, tensor_plan(model, sizes["tp"], plan) if has_plan else {})
     division = _divide(state, order, cuts, sample)
 
-    # Nothing above changes the model or communicates, so a mistake leaves it as it was, on every rank.
+    # Nothing above communicates, or changes the model but to untie what the weights give different values. So all
+    # ranks find a mistake alike, before the model is taken over.
     vars(model)[STATE_ATTRIBUTE] = state
     place_weights(state, read, lambda: isinstance(division, Stages) and division.running)
     sharded_weights = ShardedWeights(state, compute_dtype, recompute)
