@@ -22,10 +22,7 @@ def send(tree: Any, dst: int, *, group: GroupLike = None) -> None:
     dst = member(members, dst, "dst")
     body = io.BytesIO()
     pickler = _Pickler(body)
-    try:
-        pickler.dump(tree)
-    except (pickle.PicklingError, TypeError) as error:
-        raise TypeError(f"This value cannot be sent: {error}") from error
+    _dump(pickler, tree)
     tensors = [dense(tensor.detach()) for tensor in pickler.tensors]
     specs = [(tuple(tensor.shape), tensor.dtype, tensor.is_cpu) for tensor in tensors]
     members.send(pickle.dumps((specs, body.getvalue())), tensors, dst)
@@ -63,11 +60,15 @@ def all_gather_object(obj: Any, *, group: GroupLike = None) -> list[Any]:
 def exchange_values(members: Group, value: Any, name: str, note: Hashable = None) -> list[Any]:
     """Every member's `value`, in a call that errors and logs know as `name`."""
     data = io.BytesIO()
+    _dump(ValuePickler(data), value)
+    return [pickle.loads(answer) for answer in members.exchange(data.getvalue(), name, note)]
+
+
+def _dump(pickler: cloudpickle.Pickler, value: Any) -> None:
     try:
-        ValuePickler(data).dump(value)
+        pickler.dump(value)
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(f"This value cannot be sent: {error}") from error
-    return [pickle.loads(answer) for answer in members.exchange(data.getvalue(), name, note)]
 
 
 class _Pickler(cloudpickle.Pickler):

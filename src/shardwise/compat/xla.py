@@ -14,7 +14,7 @@ from shardwise import collectives, runtime
 from shardwise.collectives.cuts import checked_dim
 from shardwise.collectives.groups import resolve
 from shardwise.collectives.objects import exchange_values
-from shardwise.collectives.operands import listed, paired_outputs
+from shardwise.collectives.operands import Tensors, listed, paired_outputs
 from shardwise.runtime.world import current
 from shardwise.transport.group import Group
 
@@ -51,11 +51,10 @@ REDUCE_MIN = "min"
 REDUCE_MAX = "max"
 
 Groups = Sequence[Sequence[int]] | None
-Operand = Tensor | Sequence[Tensor]
 
 
 def all_reduce(
-    reduce_type: str, inputs: Operand, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True
+    reduce_type: str, inputs: Tensors, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True
 ) -> Any:
     """Reduces a tensor into a new one, or a list of tensors in place."""
     op, group = _op(reduce_type), _own_group(groups)
@@ -69,12 +68,12 @@ def all_reduce(
 
 def reduce_scatter(
     reduce_type: str,
-    input: Operand,
+    input: Tensors,
     scale: float,
     scatter_dim: int,
     shard_count: int,
     groups: Groups = None,
-    output: Operand | None = None,
+    output: Tensors | None = None,
     pin_layout: bool = True,
 ) -> Any:
     """Gives member i block i of `scatter_dim`, scaled after reducing. A list is one call."""
@@ -83,12 +82,12 @@ def reduce_scatter(
 
 def reduce_scatter_bucketized(
     reduce_type: str,
-    input_list: Operand,
+    input_list: Tensors,
     scale: float,
     scatter_dim: int,
     shard_count: int,
     groups: Groups = None,
-    output: Operand | None = None,
+    output: Tensors | None = None,
     pin_layout: bool = False,
     bucket_cap_mb: float | None = 160,
 ) -> Any:
@@ -103,17 +102,17 @@ def reduce_scatter_bucketized(
 
 
 def all_gather(
-    value: Operand, dim: int = 0, groups: Groups = None, output: Operand | None = None, pin_layout: bool = True
+    value: Tensors, dim: int = 0, groups: Groups = None, output: Tensors | None = None, pin_layout: bool = True
 ) -> Any:
     """Joins the members' tensors, which are of one shape, along `dim`. A list is one call."""
     return all_gather_bucketized(value, dim, groups, output, False, None)
 
 
 def all_gather_bucketized(
-    input_list: Operand,
+    input_list: Tensors,
     dim: int = 0,
     groups: Groups = None,
-    output: Operand | None = None,
+    output: Tensors | None = None,
     pin_layout: bool = False,
     bucket_cap_mb: float | None = 160,
 ) -> Any:
@@ -227,7 +226,7 @@ def _check_count(name: str, count: int, group: Group) -> None:
         raise ValueError(f"{name} is {count}, but the group has {group.size} ranks. They must be equal.")
 
 
-def _check_output(inputs: Operand, output: Operand | None) -> None:
+def _check_output(inputs: Tensors, output: Tensors | None) -> None:
     for source, target in () if output is None else paired_outputs(inputs, output, "output"):
         if target.dtype != source.dtype:
             raise ValueError(f"An output is {target.dtype} but its input is {source.dtype}. They must be equal.")
@@ -235,7 +234,7 @@ def _check_output(inputs: Operand, output: Operand | None) -> None:
             raise ValueError("An output that is a leaf and requires grad cannot be overwritten. Use torch.no_grad().")
 
 
-def _deliver(result: Operand, output: Operand | None) -> Operand:
+def _deliver(result: Tensors, output: Tensors | None) -> Tensors:
     """Callers pass outputs of the input's shape, which XLA replaces wholesale."""
     if output is None:
         return result

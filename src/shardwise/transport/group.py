@@ -33,7 +33,8 @@ class Group(ABC):
 
     The members compare each call: its name, op, root, scale, dtypes, counts, the shapes that must agree, and `note`.
     `note` is a plain value with a stable `repr` (strings, numbers, tuples of them) for whatever else must agree, such
-    as a dim or a global shape. A disagreement is a CollectiveError on every member.
+    as a dim or a global shape. A disagreement is a CollectiveError on every member. Over Gloo and NCCL, `Job.checks`
+    says whether collectives are compared.
 
     Each call appends one Event to every list in `fabric.logs`. A group of one only copies, and logs nothing.
     """

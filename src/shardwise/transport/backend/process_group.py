@@ -38,7 +38,7 @@ def create(options: Any) -> "ProcessGroup":
 
 
 class ProcessGroup(ProcessGroupBase):
-    """A call with `opts.asyncOp` set never waits for a peer; without it, it ends before it returns."""
+    """A call with `opts.asyncOp` set never waits for a peer. Without it, most calls end before they return."""
 
     def __init__(self, job: Job, store: dist.Store, ranks: tuple[int, ...], name: str, timeout: timedelta) -> None:
         super().__init__(store, ranks.index(job.rank), len(ranks))
