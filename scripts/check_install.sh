@@ -25,7 +25,8 @@ install() {
 
 install dist/*.whl
 trains_over "shared memory" "the wheel"
-(shardwise train distilbert/distilgpt2 --data source/LICENSE 2>&1 || true) | grep -F "shardwise[hf]"
+cp source/LICENSE notes.txt
+(shardwise train distilbert/distilgpt2 --data notes.txt 2>&1 || true) | grep -F "shardwise[hf]"
 install dist/*.tar.gz
 trains_over "shared memory" "the sdist"
 CC=false install dist/*.tar.gz

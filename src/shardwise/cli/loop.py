@@ -211,8 +211,8 @@ def _noted_signals() -> Iterator[list[int]]:
     noted: list[int] = []
 
     def note(number: int, frame: Any) -> None:
-        if current().size == 1 and number == signal.SIGINT and number in noted:  # no launcher is there to do it
-            raise KeyboardInterrupt
+        if current().size == 1 and number in noted:  # no launcher is there to end the run
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         noted.append(number)
 
     before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -24,7 +24,7 @@ class _Selection(NamedTuple):
 
 def check_mask(input: Tensor, dim: int, mask: Tensor) -> None:
     if input.shape[dim : dim + mask.ndim] != mask.shape:
-        raise IndexError(f"A mask of shape {list(mask.shape)} does not fit dim {dim} on of shape {list(input.shape)}.")
+        raise IndexError(f"A mask of shape {list(mask.shape)} does not fit {list(input.shape)} from dim {dim} on.")
 
 
 def _selection(input: Tensor, dim: int, mask: Tensor) -> _Selection:
