@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -205,3 +208,29 @@ def test_a_pending_sum_is_reduced_once_until_it_changes():
 
 def test_an_empty_piece_does_not_make_a_gradient_that_the_other_ranks_lack():
     assert_matches(lambda x, w: torch.linalg.vector_norm(x * w, 0, 1), [X[:2], W[0]], [Shard(0), Replicate()])
+
+
+def test_an_apply_that_was_stored_before_the_first_dtensor_never_loses_its_gradient():
+    program = """
+import functools, types, torch, shardwise as sw
+
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+def closure(apply):
+    return lambda x: apply(x)
+
+double, closed, holder = Double.apply, closure(Double.apply), types.SimpleNamespace(apply=Double.apply)
+hidden = functools.partial(Double.apply)
+x = sw.ones(3, requires_grad=True, device_mesh=sw.make_mesh(dp=1))
+for function in (double, closed, holder.apply, Double.apply):
+    assert torch.autograd.grad((function(x) + x).sum(), x)[0].tolist() == [3, 3, 3]
+try:
+    assert torch.autograd.grad((hidden(x) + x).sum(), x)[0].tolist() == [3, 3, 3]
+except sw.ShardwiseError as error:
+    assert "where it is called" in str(error)
+assert hidden(torch.ones(1)).item() == 2
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr

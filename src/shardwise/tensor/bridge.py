@@ -24,8 +24,30 @@ Layouts = Sequence[Layout | None]
 
 
 def install() -> None:
-    tensors.intercept_functions(_apply)
+    for cls in tensors.intercept_functions(_apply):
+        _guard(cls)
     tensors.allow_foreach(DTensor)
+
+
+def _guard(cls: Any) -> None:
+    """For a Function that can still be applied behind the bridge's back. The twin calls the unguarded forward."""
+    forward = _unguarded(cls)
+
+    @functools.wraps(forward)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(arg, DTensor) and arg.requires_grad for arg in (*args, *kwargs.values())):
+            raise ShardwiseError(
+                f"{cls.__name__}.apply was stored before the first DTensor existed, so its gradient would be lost. "
+                f"Write {cls.__name__}.apply(...) where it is called."
+            )
+        return forward(*args, **kwargs)
+
+    vars(guarded)["unguarded"] = forward
+    cls.forward = staticmethod(guarded)
+
+
+def _unguarded(cls: Any) -> Callable[..., Any]:
+    return getattr(cls.forward, "unguarded", cls.forward)
 
 
 def shown_gradient(grad: Tensor | None, owner: Layout | None) -> Tensor | None:
@@ -57,7 +79,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
                 "Pass the DTensors that it uses as arguments of apply."
             )
         return result
-    if kwargs:
+    if kwargs or tensors.has_setup_context(cls):
         args = _by_position(cls, args, kwargs)
     for arg in args:
         if isinstance(arg, DTensor) and arg._mirror is not None:
@@ -75,6 +97,8 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 def _by_position(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     context = () if tensors.has_setup_context(cls) else (None,)
     bound = inspect.signature(cls.forward).bind(*context, *args, **kwargs)
+    if not context:
+        bound.apply_defaults()  # setup_context sees them too
     if bound.kwargs:
         raise TypeError(f"{cls.__name__}.apply cannot place {list(bound.kwargs)}. Give the arguments by position.")
     return bound.args[len(context) :]
@@ -88,10 +112,10 @@ def _twin(cls: Any) -> Any:
         inputs = _wrapped(args[:-1], ctx.sharded_inputs)
         ctx.sharded_edges = _layouts([each for each in inputs if isinstance(each, Tensor)])
         if tensors.has_setup_context(cls):
-            result = cls.forward(*inputs)
+            result = _unguarded(cls)(*inputs)
             cls.setup_context(ctx, inputs, result)
         else:
-            result = cls.forward(ctx, *inputs)
+            result = _unguarded(cls)(ctx, *inputs)
         ctx.sharded_outputs.extend(_layouts(_as_tuple(result)))
         return _pieces(result) if isinstance(result, tuple) else _pieces([result])[0]
 
