@@ -113,6 +113,7 @@ def main():
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--timeout", type=float, default=60, help="seconds after which an op counts as hanging")
     options.add_argument("--parts", default="standard,variants,dtensor", help="which of the three sweeps to run")
+    options.add_argument("--dtensor-ranks", type=int, nargs="+", default=[2, 3], help="DTensor's rank counts")
     options.add_argument("--verbose", action="store_true", help="give the reason for each failure")
     options = options.parse_args()
     ops = [op for op in op_cases.deterministic_ops() if not options.names or op_cases.name_of(op) in options.names]
@@ -127,9 +128,9 @@ def main():
     if "standard" in options.parts and not options.names and not options.dtype:
         failed |= rows[0]["without fallback"] < RIGHT_WITHOUT_FALLBACK * options.share
     if "dtensor" in options.parts:
-        judges = {ranks: functools.partial(dtensor_judge, ranks=ranks) for ranks in (2, 3)}
-        two, three = (sweep(judge, ranks, ops, STANDARD, options) for ranks, judge in judges.items())
-        results = {name: op_cases.worst([two[name], three[name]]) for name in two}
+        judges = {ranks: functools.partial(dtensor_judge, ranks=ranks) for ranks in options.dtensor_ranks}
+        sweeps = [sweep(judge, ranks, ops, STANDARD, options) for ranks, judge in judges.items()]
+        results = {name: op_cases.worst([each[name] for each in sweeps]) for name in sweeps[0]}
         rows.append(counted("PyTorch DTensor", results, options.verbose, has_fallback=False))
     report(rows, options.json)
     sys.exit(failed)

@@ -64,9 +64,7 @@ def intercept_functions(apply: Callable[..., Any]) -> set[Any]:
 
     Gives the Functions for which that failed, since an earlier binding is kept where it cannot be replaced.
     """
-    if isinstance(
-        vars(function.Function)["apply"], classmethod
-    ):  # in torch 2.13 it calls its base's
+    if isinstance(vars(function.Function)["apply"], classmethod):  # in torch 2.13 it calls its base's
         setattr(function._SingleLevelFunction, "apply", classmethod(apply))  # noqa: B010
         return set()
     setattr(function.Function, "apply", classmethod(apply))  # noqa: B010

@@ -1,6 +1,8 @@
 """Gathers some parameters along fsdp in one call, and reduce-scatters their gradients in one call."""
 
+import ctypes
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +13,9 @@ from shardwise.tensor.cuts import blocks_of
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.redistribute import move
 from shardwise.transport.group import Group
+
+_ALWAYS_MAPPED = 32 << 20
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Weight:
@@ -66,11 +71,21 @@ class Bundle:
         self.name, self.weights, self.group = name, weights, group
         self._cut = [place for place, weight in enumerate(weights) if weight.counts]
         self._counts = [weights[place].counts for place in self._cut]
+        self._is_huge = any(
+            weight.parameter.is_cpu and sum(weight.counts) * weight.parameter.itemsize >= _ALWAYS_MAPPED
+            for weight in weights
+        )
+
+    def make_room(self, *_: Any) -> None:
+        """glibc maps a huge tensor afresh, on top of the heap that it has freed but kept, so that goes back first."""
+        if self._is_huge and _trim_heap is not None:
+            _trim_heap(0)
 
     def start(self, ahead: bool = False) -> Callable[[], list[Tensor]]:
         """Gives a function that gives the gathered forms. With `ahead` the transfer goes on until that is called."""
         values = [weight.parameter._local.detach().to(dtype=weight.dtype) for weight in self.weights]
         sent = [values[place].contiguous().view(-1) for place in self._cut]
+        self.make_room()
         received = [piece.new_empty(sum(counts)) for piece, counts in zip(sent, self._counts, strict=True)]
         gather = self.group.start_all_gather if ahead else self.group.all_gather
         wait = gather(sent, received, self._counts, note=self.name) if sent else None

@@ -172,7 +172,9 @@ class ShardedWeights:
             return forward
 
         def regather(gradient: Tensor) -> None:
-            self._shelf.fetch(bundle)
+            bundle.make_room()  # for the whole gradient
+            if needed_in_backward:
+                self._shelf.fetch(bundle)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             values = bundle.attached(self._shelf.fetch(bundle))
@@ -183,7 +185,7 @@ class ShardedWeights:
                     stack.enter_context(saving_notes(self._shelf, bundle, values))
                 result = forward(*args, **kwargs)
             # Which weights backward reads may differ with a rank's piece, but every rank reaches the block's result.
-            if frees and needed_in_backward and (piece := _first_computed(result)) is not None:
+            if frees and (piece := _first_computed(result)) is not None:
                 piece.register_hook(regather)
             return result
 
