@@ -177,6 +177,8 @@ class Watch:
 
 def _is_idle(thread: threading.Thread) -> bool:
     """Whether it is a ThreadPoolExecutor's, with nothing to do. Libraries leave those behind."""
+    if thread is threading.current_thread():  # holding its own frame would keep the callers' tensors until a collection
+        return False
     frame = sys._current_frames().get(thread.ident or 0)
     return frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) == _POOL_LOOP
 
