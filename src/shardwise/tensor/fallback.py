@@ -19,8 +19,8 @@ from shardwise.tensor.leaves import tracked
 from shardwise.tensor.operands import mesh_of, piece_of
 from shardwise.tensor.redistribute import move
 
-_OPERATORS = "setitem iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
-_IN_PLACE_OPERATORS = frozenset(f"__{name}__" for name in _OPERATORS.split())
+IN_PLACE_OPERATORS = "iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+_WRITING_METHODS = frozenset(f"__{name}__" for name in ("setitem", *IN_PLACE_OPERATORS.split()))
 
 
 def name_of(func: Callable[..., Any]) -> str:
@@ -32,7 +32,7 @@ def name_of(func: Callable[..., Any]) -> str:
 def written(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that a call writes to, going by PyTorch's naming."""
     name = name_of(func).partition(".")[0]
-    in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    in_place = name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
     first = args[0] if args else next(iter(kwargs.values()), None)
     return tree_leaves([first if in_place else [], kwargs.get("out", [])])
 

@@ -76,7 +76,7 @@ class Bundle:
             for weight in weights
         )
 
-    def make_room(self, *_: Any) -> None:
+    def make_room(self) -> None:
         """glibc maps a huge tensor afresh, on top of the heap that it has freed but kept, so that goes back first."""
         if self._is_huge and _trim_heap is not None:
             _trim_heap(0)

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.tensor.aliasing import viewed
 from shardwise.tensor.dispatch import Op, ops_named, rule
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.fallback import fallback
+from shardwise.tensor.fallback import IN_PLACE_OPERATORS, fallback
 from shardwise.tensor.operands import finished, lifted, mesh_of, piece_of
 from shardwise.tensor.solver import Labels, Shapes, run, solve
 
@@ -28,7 +28,6 @@ _OPERATORS = """
 add radd sub rsub mul rmul truediv rtruediv div rdiv floordiv rfloordiv mod rmod pow rpow neg abs invert and rand or ror
 xor rxor lshift rlshift rshift rrshift eq ne lt le gt ge
 """
-_IN_PLACE_OPERATORS = "iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _ACTIVATIONS = """
 celu elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu silu softplus softshrink
 threshold
@@ -116,7 +115,7 @@ def pointwise(func: Op, /, *args: Any, **kwargs: Any) -> Any:
 
 @rule(
     " ".join(f"{name}_" for name in _OPS.split() if hasattr(Tensor, f"{name}_") or hasattr(torch, f"{name}_"))
-    + f" {_spelled('T.__{}__', _IN_PLACE_OPERATORS)} F.elu_ F.hardtanh_ F.leaky_relu_"
+    + f" {_spelled('T.__{}__', IN_PLACE_OPERATORS)} F.elu_ F.hardtanh_ F.leaky_relu_"
 )
 def in_place(func: Op, /, *args: Any, **kwargs: Any) -> Any:
     """The target keeps its layout, so that its views stay true."""
