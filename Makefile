@@ -29,7 +29,7 @@ op-sweep: $(READY)
 	timeout -s KILL 7200 $(BIN)/python benchmarks/op_sweep.py
 
 soak: $(READY)
-	timeout -s KILL 3600 $(BIN)/python scripts/soak.py
+	SHARDWISE_SINGLE_COPY=1 timeout -s KILL 3600 $(BIN)/python scripts/soak.py
 
 sanitize: $(READY)
 	scripts/sanitize.sh $(BIN)/python

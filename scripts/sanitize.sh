@@ -9,7 +9,7 @@ include=$("$python" -c "import sysconfig; print(sysconfig.get_paths()['include']
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cp -r src/shardwise "$copy"
-export PYTHONPATH=$copy OMP_NUM_THREADS=1
+export PYTHONPATH=$copy OMP_NUM_THREADS=1 SHARDWISE_SINGLE_COPY=1
 
 build() {
     echo "== -fsanitize=$1"

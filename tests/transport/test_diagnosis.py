@@ -163,7 +163,8 @@ def interrupted(rank):
     return text
 
 
-def test_ctrl_c_interrupts_a_wait_and_the_peer_is_told():
+def test_ctrl_c_interrupts_a_wait_and_the_peer_is_told(monkeypatch):
+    monkeypatch.setenv("SHARDWISE_SINGLE_COPY", "1")
     own, peers = sw.launch(interrupted)
     assert "can no longer be used" in own and "KeyboardInterrupt" in own
     assert "rank 0 has given up on this group (KeyboardInterrupt)" in peers

@@ -97,10 +97,13 @@ def buckets(nbytes: Sequence[int], bucket_mb: float | None) -> Iterator[slice]:
 
 
 def list_note(note: str | None, bucket: slice, length: int) -> str | None:
-    """Adds to `note` where a bucket lies in its list, so that lists of different lengths are found at once."""
+    """Adds to `note` how long a bucket's list is, so that lists of different lengths are found at once.
+
+    It leaves out where the bucket lies, so that buckets of the same shapes share a plan.
+    """
     if bucket.stop - bucket.start == length:
         return note
-    place = f"tensors {bucket.start} to {bucket.stop - 1} of {length}"
+    place = f"part of a list of {length} tensors"
     return place if note is None else f"{note}, {place}"
 
 

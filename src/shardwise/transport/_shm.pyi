@@ -14,7 +14,7 @@ def attach(
 ) -> Endpoint:
     """This rank's end of a segment that was all zeros. A wait spins for `spin` seconds before it sleeps."""
 
-def probe(endpoint: Endpoint, /) -> int:
+def probe(endpoint: Endpoint, lends_to_near: bool, /) -> int:
     """Once all have attached: lets the peers whose memory this rank can read lend it theirs, and counts them."""
 
 def serve(endpoint: Endpoint, seconds: float, /) -> None:

@@ -22,7 +22,7 @@ _UNDER_WAY, _DONE, _DISAGREED, _CANCELLED, _OUT_OF_MEMORY, _UNREADABLE = range(6
 _LINE = struct.Struct("i116s")
 _FIRST_WAIT = 0.01  # seconds for which a call waits before it is given what a long wait needs
 _MOST_KNOWN = 64
-_SPIN_SECONDS = 200e-6
+_SPIN_SECONDS = 5e-3
 
 
 def _shape(ranks: int) -> tuple[int, int, int]:
@@ -51,8 +51,8 @@ class Endpoint(Link):
 
     def allow_single_copy(self) -> None:
         """Call it once all the host's ranks have their endpoints."""
-        if os.environ.get("SHARDWISE_SINGLE_COPY") != "0":
-            _shm.probe(self.core)
+        if (choice := os.environ.get("SHARDWISE_SINGLE_COPY")) != "0":
+            _shm.probe(self.core, choice == "1")
 
     def _serve(self) -> None:
         looked_at = time.monotonic()

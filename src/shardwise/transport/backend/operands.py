@@ -11,12 +11,15 @@ from torch.distributed import ReduceOp
 _PLAIN = (Tensor, torch.nn.Parameter)
 _OPS = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _OPS |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
+_SUM = ReduceOp.SUM
 _OPS_BY_NUMBER = {int(getattr(ReduceOp, name)): op for name, op in _OPS.items()}
 
 
 def op_of(options: Any) -> str:
     """`options` is a call's options, a reduce op, or None for a sum."""
     op = getattr(options, "reduceOp", options)
+    if op == _SUM:
+        return "sum"
     op = getattr(op, "op", op)
     name = "sum" if op is None else _OPS_BY_NUMBER.get(int(op))
     if name is None:

@@ -17,7 +17,7 @@ from shardwise.transport import plans
 from shardwise.transport.backend import NAME
 from shardwise.transport.backend import plans as list_plans
 from shardwise.transport.backend.operands import op_of, overwrite, pack_sparse, single, stage, sum_sparse
-from shardwise.transport.backend.work import Work
+from shardwise.transport.backend.work import Done, Work
 from shardwise.transport.group import Event
 from shardwise.transport.job import Job
 from shardwise.transport.plans import Plan, specs
@@ -182,7 +182,8 @@ class ProcessGroup(ProcessGroupBase):
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int], opts: Any = None
     ) -> Work:
-        sent, due = tuple(map(int, input_sizes)), tuple(map(int, output_sizes))
+        sent = tuple(map(int, input_sizes)) if len(input_sizes) else ()
+        due = tuple(map(int, output_sizes)) if len(output_sizes) else ()
         key = ("all_to_all", sent, due)
         if work := self._repeat(key, input, output, opts):
             return work
@@ -237,7 +238,9 @@ class ProcessGroup(ProcessGroupBase):
         """The short way, for a call like one that `_launch` has made under `key`."""
         if self._job is None or getattr(opts, "asyncOp", True) or not self._channel.repeat(key, x, out):
             return None
-        return Work(None, (out,))
+        work = Done()
+        work._results = (out,)
+        return work
 
     def _launch(
         self,

@@ -17,6 +17,9 @@ class Work(WorkBase):
     """`pending` is None if the call is done. `finish` puts the results in place once it has ended well."""
 
     timeout: float | None = None
+    _pending: Pending | None = None
+    _finish: Callable[[], None] | None = None
+    _source: int | None = None
     _error: BaseException | None = None
     _future: Future | None = None
 
@@ -111,3 +114,9 @@ class Work(WorkBase):
 
     def synchronize(self) -> None:
         """There is no stream to wait for."""
+
+
+class Done(Work):
+    """A call that ended before it returned. Most do, so this takes as little as can be to make."""
+
+    __init__ = WorkBase.__init__  # type: ignore[assignment]

@@ -10,6 +10,7 @@
 enum {
     FAR_NS = 60, /* a line takes about 25 ns within a cluster, and 100 or more between two */
     MOST_SCORE = 4,
+    READ_AHEAD = 1024, /* the processor's own prefetching stops at the end of each page */
 };
 
 void copy_bytes(char *target, const char *source, size_t nbytes, bool past_caches) {
@@ -20,9 +21,11 @@ void copy_bytes(char *target, const char *source, size_t nbytes, bool past_cache
     }
     size_t done = -(uintptr_t)target % CACHE_LINE;
     memcpy(target, source, done);
-    for (; done + CACHE_LINE <= nbytes; done += CACHE_LINE)
+    for (; done + CACHE_LINE <= nbytes; done += CACHE_LINE) {
+        __builtin_prefetch((const void *)((uintptr_t)source + done + READ_AHEAD));
         for (size_t i = 0; i < CACHE_LINE; i += sizeof(__m128i))
             _mm_stream_si128((__m128i *)(target + done + i), _mm_loadu_si128((const __m128i *)(source + done + i)));
+    }
     _mm_sfence(); /* a release does not order these stores */
     memcpy(target + done, source + done, nbytes - done);
 }

@@ -6,8 +6,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* An output this long leaves the caches anyway. Writing past them saves reading each line before it is overwritten. */
-enum { BEYOND_CACHES = 16 << 20 };
+/* A call with streams this long, and as much again of input, leaves the caches anyway. Writing past them saves reading
+ * each line before it is overwritten. */
+enum { BEYOND_CACHES = 8 << 20 };
 
 void copy_bytes(char *target, const char *source, size_t nbytes, bool past_caches);
 
@@ -16,5 +17,6 @@ void copy_bytes(char *target, const char *source, size_t nbytes, bool past_cache
  * the first read of a line that a peer has just written, and keep a running `score` of how often it was slow. */
 void sense_distance(int *score, const void *fresh_line);
 static inline bool is_far(int score) { return score > 0; }
+static inline bool is_near(int score) { return score < 0; }
 
 #endif

@@ -21,7 +21,8 @@ void show_mark(Endpoint *self) {
     presence->mark_address = (uintptr_t)&self->mark;
 }
 
-int probe_peers(Endpoint *self) {
+int probe_peers(Endpoint *self, bool lends_to_near) {
+    self->lends_to_near = lends_to_near;
     int count = 0;
     for (int peer = 0; peer < self->geometry.ranks; peer++) {
         const Presence *presence = presence_of(self, peer);
@@ -92,12 +93,20 @@ static bool all_can_read(const Endpoint *self, const RankSet *targets) {
     return true;
 }
 
+/* The kernel takes longer over one copy than two cores that share a cache take over two. */
+static bool all_near(const Endpoint *self, const RankSet *targets) {
+    for (int peer = 0; peer < self->geometry.ranks; peer++)
+        if (set_has(targets, peer) && !is_near(self->inboxes[peer].distance))
+            return false;
+    return true;
+}
+
 /* The loan */
 
 bool lend(Endpoint *self, const Operation *op, Outflow *flow, Ticket ticket, Header *header) {
     bool spare = ticket.slot < self->geometry.slots / 2; /* a loan cannot be evicted, so loans must not fill the pool */
     bool fit = op->disjoint && !flow->frames && has_lendable_size(flow->layout);
-    if (!fit || !spare || !all_can_read(self, flow->targets))
+    if (!fit || !spare || (!self->lends_to_near && all_near(self, flow->targets)) || !all_can_read(self, flow->targets))
         return false;
     uint64_t *addresses = (uint64_t *)payload_of(header);
     for (int i = 0; i < flow->layout->count; i++)

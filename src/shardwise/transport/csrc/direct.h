@@ -6,7 +6,7 @@
 #include "operation.h"
 
 void show_mark(Endpoint *self);
-int probe_peers(Endpoint *self);
+int probe_peers(Endpoint *self, bool lends_to_near);
 
 /* About the current phase. */
 bool is_worth_lending(const Operation *op);

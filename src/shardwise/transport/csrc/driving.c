@@ -3,7 +3,10 @@
 
 #include <sched.h>
 
+#include "walk.h"
+
 enum { EAGER_PASSES = 2 * WINDOW, PASSES_PER_CLOCK = 16 };
+enum { SELFISH_NS = 200000, CORE_TAKEN_NS = 100000 };
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -34,15 +37,27 @@ static bool shares_a_core(const Endpoint *self) {
     return false;
 }
 
+/* Waking a sleeper takes as long as a hundred small calls, so a wait begins awake. Soon it offers its core to other
+ * threads as it goes, and it ends when one of them takes the offer. Gives the time. */
+static int64_t spin(_Atomic uint32_t *bell, uint32_t seen, int64_t start, int64_t stop) {
+    int64_t now = start;
+    for (int64_t before = now; now < stop && now - before < CORE_TAKEN_NS && atomic_load(bell) == seen;) {
+        if (now - start < SELFISH_NS)
+            relax();
+        else
+            sched_yield();
+        before = now;
+        now = now_ns();
+    }
+    return now;
+}
+
 /* False if the deadline passed or a signal came. */
 static bool await_bell(Endpoint *self, uint32_t seen, int64_t deadline) {
     Presence *presence = presence_of(self, self->rank);
     int64_t start = now_ns(), now = start;
-    int64_t spin_ns = self->spin_ns && !shares_a_core(self) ? self->spin_ns : 0;
-    while (now - start < spin_ns && atomic_load(&presence->bell) == seen) {
-        relax();
-        now = now_ns();
-    }
+    if (self->spin_ns && !shares_a_core(self))
+        now = spin(&presence->bell, seen, start, smaller(start + self->spin_ns, deadline));
     bool calm = true;
     if (now < deadline && atomic_load(&presence->bell) == seen) {
         atomic_fetch_add(&presence->sleepers, 1);

@@ -39,6 +39,7 @@ typedef struct {
     uint64_t mark;
     size_t evicted_bytes;
     bool short_of_slots; /* in the current pass */
+    bool lends_to_near;
     bool closed;
 
     struct Operation *first, *last; /* those under way, in the order of their posting */

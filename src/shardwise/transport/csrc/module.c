@@ -77,11 +77,15 @@ static PyObject *py_attach(PyObject *module, PyObject *args) {
     return PyCapsule_New(attachment, "endpoint", drop_attachment);
 }
 
-static PyObject *py_probe(PyObject *module, PyObject *capsule) {
+static PyObject *py_probe(PyObject *module, PyObject *args) {
     Attachment *attachment;
-    if (!as_attachment(capsule, &attachment))
+    int lends_to_near;
+    if (!PyArg_ParseTuple(args, "O&p", as_attachment, &attachment, &lends_to_near))
         return NULL;
-    return PyLong_FromLong(probe_peers(&attachment->endpoint));
+    pthread_mutex_lock(&attachment->endpoint.lock);
+    int readable = probe_peers(&attachment->endpoint, lends_to_near);
+    pthread_mutex_unlock(&attachment->endpoint.lock);
+    return PyLong_FromLong(readable);
 }
 
 static PyObject *py_serve(PyObject *module, PyObject *args) {
@@ -195,13 +199,15 @@ static PyObject *py_start(PyObject *module, PyObject *args) {
     return op ? launch(attachment, op, seconds, args, Py_None) : NULL;
 }
 
-static PyObject *py_repeat(PyObject *module, PyObject *args) {
+/* It takes its arguments in place, since packing and parsing them would be a twentieth of a small call. */
+static PyObject *py_repeat(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 7)
+        return PyErr_Format(PyExc_TypeError, "repeat takes 7 arguments, not %zd.", count);
     Attachment *attachment;
-    PyObject *known, *key, *x, *out;
-    long long tag;
-    double seconds;
-    if (!PyArg_ParseTuple(args, "O&O!OOOLd", as_attachment, &attachment, &PyDict_Type, &known, &key, &x, &out, &tag,
-                          &seconds))
+    PyObject *known = args[1], *key = args[2], *x = args[3], *out = args[4];
+    long long tag = PyLong_AsLongLong(args[5]);
+    double seconds = PyFloat_AsDouble(args[6]);
+    if (PyErr_Occurred() || !as_attachment(args[0], &attachment))
         return NULL;
     char *addresses[2];
     PyObject *signature = plain_signature(key, x, out, addresses);
@@ -212,10 +218,14 @@ static PyObject *py_repeat(PyObject *module, PyObject *args) {
     Operation *op = prepare(PyTuple_GetItem(entry, 0), PyTuple_GetItem(entry, 1), tag, 2);
     if (op)
         memcpy(op->tensors, addresses, sizeof addresses);
-    PyObject *started = op ? launch(attachment, op, seconds, args, entry) : NULL, *result = NULL;
+    PyObject *owners = op ? PyTuple_Pack(3, args[0], x, out) : NULL;
+    if (op && !owners)
+        operation_free(op);
+    PyObject *started = owners ? launch(attachment, op, seconds, owners, entry) : NULL, *result = NULL;
     if (started)
         result = started == Py_None ? Py_NewRef(Py_True) : PyTuple_Pack(2, PyTuple_GetItem(entry, 2), started);
     Py_XDECREF(started);
+    Py_XDECREF(owners);
     Py_DECREF(entry);
     return result;
 }
@@ -307,13 +317,13 @@ static PyObject *py_arrivals(PyObject *module, PyObject *capsule) {
 static PyMethodDef functions[] = {
     {"size", py_size, METH_VARARGS, NULL},
     {"attach", py_attach, METH_VARARGS, NULL},
-    {"probe", py_probe, METH_O, NULL},
+    {"probe", py_probe, METH_VARARGS, NULL},
     {"serve", py_serve, METH_VARARGS, NULL},
     {"close", py_close, METH_O, NULL},
     {"gone", py_gone, METH_VARARGS, NULL},
     {"waited", py_waited, METH_O, NULL},
     {"start", py_start, METH_VARARGS, NULL},
-    {"repeat", py_repeat, METH_VARARGS, NULL},
+    {"repeat", (PyCFunction)(void (*)(void))py_repeat, METH_FASTCALL, NULL},
     {"wait", py_wait, METH_VARARGS, NULL},
     {"status", py_status, METH_VARARGS, NULL},
     {"cancel", py_cancel, METH_O, NULL},
