@@ -1,13 +1,11 @@
 """Puts a model's weights on the mesh: each rank keeps its pieces of its stages' parameters, and all buffers."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardwise.errors import ShardwiseError
 from shardwise.pipelining.pipe import Pipe
@@ -16,10 +14,9 @@ from shardwise.tensor.layout import Layout
 from shardwise.tensor.placements import Placement, Replicate, to_layout
 from shardwise.tensor.redistribute import move
 from shardwise.training.loading import Reader
+from shardwise.training.optimizers import REPLACED, watch_optimizers
 from shardwise.training.sharded_weights import fsdp_placement
 from shardwise.training.state import Entry, State
-
-_REPLACED = "_shardwise_replaced"
 
 
 def choose_placements(state: State, plan: Mapping[str, Placement]) -> None:
@@ -39,13 +36,13 @@ def choose_placements(state: State, plan: Mapping[str, Placement]) -> None:
 @torch.no_grad()
 def place_weights(state: State, read: Reader | None, stage_is_running: Callable[[], bool]) -> None:
     """What is not read is the first rank's, so that replicas start equal however the ranks were seeded."""
-    _watch_optimizers()
+    watch_optimizers()
     incomplete: dict[nn.Module, str] = {}
     for entry in state.entries:
         old = getattr(*entry.slots[0])
-        attributes = {name: value for name, value in vars(old).items() if name != _REPLACED}
+        attributes = {name: value for name, value in vars(old).items() if name != REPLACED}
         if entry.is_parameter and not isinstance(state.model, Pipe):  # a Pipe's still belong to the traced module
-            vars(old)[_REPLACED] = entry.names[0]
+            vars(old)[REPLACED] = entry.names[0]
         entry.held = not entry.is_parameter or state.pipeline.index in entry.holders
         layout = to_layout(state.compute_mesh, entry.shape, entry.placements) if entry.is_parameter else None
         whole = _first_ranks(state, entry, old) if read is None or read.keeps(entry) else None
@@ -79,22 +76,6 @@ def plain_parameters(state: State) -> Iterator[None]:
     finally:
         for module, attribute, parameter in held:
             module._parameters[attribute] = parameter
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    """An optimizer that holds the replaced parameters would step for ever and train nothing."""
-
-    def refuse_replaced(optimizer: Optimizer, *_: Any) -> None:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        name = vars(parameters[0]).get(_REPLACED) if parameters else None
-        if name is not None and all(parameter.grad is None for parameter in parameters):
-            raise ValueError(
-                f"This optimizer holds {name} as it was before sw.parallelize, which made new parameters. "
-                "Make the optimizer after that call."
-            )
-
-    register_optimizer_step_pre_hook(refuse_replaced)
 
 
 def _first_ranks(state: State, entry: Entry, tensor: Tensor) -> Tensor:

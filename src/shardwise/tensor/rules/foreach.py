@@ -1,11 +1,13 @@
 """Ops on lists of tensors, as optimizers use them: one call on the pieces, with each position aligned on its own."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise._torch.tensors import bump_versions
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import fallback, name_of
@@ -18,6 +20,7 @@ Row = tuple[Tensor, ...]
 _NOT_ELEMENTWISE = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm")
 _ELEMENTWISE = [name for name in dir(torch) if name.startswith("_foreach_") and name not in _NOT_ELEMENTWISE]
 _FUSED = ["_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"]
+_GRADIENTS = 1  # among a fused step's arguments
 
 
 @rule(" ".join(f"torch.{name}" for name in _ELEMENTWISE + _FUSED))
@@ -35,10 +38,27 @@ def foreach(func: Op, /, *args: Any, **kwargs: Any) -> Any:
     values = [value.full_tensor() if isinstance(value, DTensor) else value for value in values]
     for column, place in enumerate(lists):
         values[place] = [pieces[column] for _, pieces in solved]
-    results = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+    unscales = kwargs.get("grad_scale") is not None
+    with _fit_for_fused_step(values, lists if name in _FUSED else [], unscales):
+        results = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
     if writes:
         return None if results is None else args[0]
     return tuple(_result(result, row, *found) for result, row, found in zip(results, rows, solved, strict=True))
+
+
+@contextlib.contextmanager
+def _fit_for_fused_step(values: list[Any], lists: list[int], writes_gradients: bool) -> Iterator[None]:
+    """The CPU's fused kernels pair elements by their place in memory, and do not tell autograd of their writes."""
+    pieces = {place: values[place] for place in lists}
+    for place in lists:
+        values[place] = [piece.contiguous() if piece.is_cpu else piece for piece in pieces[place]]
+    yield
+    for place in lists:
+        if place != _GRADIENTS or writes_gradients:
+            bump_versions(pieces[place])
+            for piece, stepped in zip(pieces[place], values[place], strict=True):
+                if stepped is not piece:
+                    piece.copy_(stepped)
 
 
 def _is_tensor_list(value: Any) -> bool:
