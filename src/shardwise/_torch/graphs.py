@@ -56,7 +56,18 @@ def leaves_read_since(start: int, result: torch.Tensor) -> list[torch.Tensor]:
 
 def resists_splitting(node: Node) -> bool:
     """Whether `node` would fail, lose a gradient or repeat its work in a backward that wants only some gradients."""
-    name = type(node).__name__
+    return _resists(type(node).__name__)
+
+
+@functools.cache
+def may_need_whole_backward(kind: Any) -> bool:
+    """Whether a node of this kind resists splitting or runs other people's code, which might start a backward too."""
+    module = kind._forward_cls.backward.__module__ if issubclass(kind, BackwardCFunction) else None
+    foreign = module is not None and (not module.startswith("shardwise.") or module == "shardwise.tensor.bridge")
+    return foreign or _resists(kind.__name__)
+
+
+def _resists(name: str) -> bool:
     reentrant_or_compiled = "CheckpointFunction" in name or "CompiledFunction" in name
     # A C++ Function may skip unwanted gradients, and cannot safely run again. A fused RNN computes all, every time.
     return reentrant_or_compiled or "RnnBackward" in name or "RnnLayerBackward" in name or name == "CppFunction"
@@ -68,8 +79,8 @@ def zero_gradient(edge: GradientEdge, device: torch.device) -> torch.Tensor:
     return torch.zeros((), dtype=wanted.dtype, device=device).expand(wanted.shape)
 
 
-def backward_from(edges: Sequence[GradientEdge], gradients: Sequence[torch.Tensor]) -> None:
-    """`torch.autograd.backward` for a node's raw results, which may still have to be summed over broadcast dims."""
+def backward_from(edges: Sequence[GradientEdge | torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
+    """`torch.autograd.backward` without its checks, so also for raw results that lack a sum over broadcast dims."""
     _engine_run_backward(tuple(edges), tuple(gradients), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 

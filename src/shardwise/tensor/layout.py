@@ -107,8 +107,9 @@ class Layout:
 
     def matches(self, other: "Layout") -> bool:
         """Whether the two put the same elements on the same ranks in the same words."""
-        mine = (self.mesh, self.shape, self.cuts, self.partial)
-        return self is other or mine == (other.mesh, other.shape, other.cuts, other.partial)
+        if self is other:
+            return True
+        return (self.mesh, self.shape, self.cuts, self.partial) == (other.mesh, other.shape, other.cuts, other.partial)
 
     def differs_in_marks_only(self, other: "Layout") -> bool:
         """Whether the two differ at most in the axes of size 1, so that every rank holds the same piece in both."""

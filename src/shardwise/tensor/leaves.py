@@ -15,7 +15,6 @@ from torch import Tensor
 
 from shardwise import collectives
 from shardwise._torch.tensors import after_backward, current_backward
-from shardwise.collectives.operands import buckets, is_direct
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.gradients import gradient_layout, inner_gradient
@@ -33,10 +32,16 @@ class Leaf:
         self.layout = layout.with_partial(())
         self.axes = layout.replicated
         self.serial = next(_serials)  # ranks make their leaves in one order, but may reach them in different ones
-        self.grad: DTensor | None = None
+        self.total: Tensor | None = None  # the summed gradient, or only its piece until somebody asks for it
         self.held = False
         self.queue: _Queue = layout.mesh._world.state.setdefault(_Queue, _Queue())
         self.hooks: OrderedDict[int, Callable[[], None]] = OrderedDict()
+
+    @property
+    def grad(self) -> DTensor | None:
+        if self.total is not None and not isinstance(self.total, DTensor):
+            self.total = wrap(self.total, self.layout)
+        return self.total
 
     def arrived(self, piece: Tensor) -> None:
         if self.held or (grad := piece.grad) is None:
@@ -52,14 +57,15 @@ class Leaf:
             hook()
 
     def add(self, grad: Tensor) -> None:
-        if self.grad is None:
-            self.grad = wrap(grad, self.layout)
+        if self.total is None:
+            self.total = grad
             return
+        earlier = self.total._local if isinstance(self.total, DTensor) else self.total
         with torch.set_grad_enabled(grad.requires_grad):
             if grad.requires_grad:
-                self.grad = wrap(self.grad._local + grad, self.layout)
+                self.total = earlier + grad
             else:
-                self.grad._local.add_(grad)
+                earlier.add_(grad)
 
 
 class _Queue:
@@ -96,7 +102,7 @@ def gradient_of(tensor: DTensor) -> DTensor | None:
         return None if leaf is None else leaf.grad
     if leaf is not None and leaf.grad is not None:
         pending = tensor._local.grad = pending + inner_gradient(leaf.grad._local, leaf.layout, tensor._layout)
-        leaf.grad = None
+        leaf.total = None
     return wrap(pending, gradient_layout(tensor._layout))
 
 
@@ -119,7 +125,7 @@ def deferred(parameters: Iterable[DTensor]) -> Iterator[None]:
 
 def _settle(pieces: dict[Leaf, Tensor]) -> None:
     kinds: dict[tuple, dict[Leaf, Tensor]] = {}
-    for leaf in sorted(pieces, key=_serial_of):
+    for leaf in sorted(pieces, key=_serial_of) if len(pieces) > 1 else pieces:
         grad, pieces[leaf].grad = pieces[leaf].grad, None
         if grad is not None:
             kinds.setdefault((leaf.layout.mesh, leaf.axes, grad.device), {})[leaf] = grad
@@ -132,10 +138,8 @@ def _summed(grads: list[Tensor], mesh: DeviceMesh, axes: tuple[int, ...]) -> lis
     if not axes or grads[0].is_meta:
         return grads
     group = mesh._group(axes)
-    if not all(map(is_direct, grads)):
-        in_place = not any(grad.requires_grad for grad in grads)
-        with torch.set_grad_enabled(not in_place):
-            return collectives.all_reduce(grads, group=group, out=grads if in_place else None, bucket_mb=_BUCKET_MB)
-    for bucket in buckets([grad.nbytes for grad in grads], _BUCKET_MB):  # autograd made them, so none overlap
-        group.all_reduce(grads[bucket], grads[bucket])
-    return grads
+    if len(grads) == 1 and not grads[0].requires_grad:
+        return [collectives.all_reduce(grads[0], group=group, out=grads[0])]
+    in_place = not any(grad.requires_grad for grad in grads)
+    with torch.set_grad_enabled(not in_place):
+        return collectives.all_reduce(grads, group=group, out=grads if in_place else None, bucket_mb=_BUCKET_MB)

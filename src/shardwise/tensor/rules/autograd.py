@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from shardwise._torch.graphs import backward_from
 from shardwise.tensor.aliasing import viewed
 from shardwise.tensor.bridge import shown_gradient, taken_gradient
 from shardwise.tensor.dispatch import Op, reads_no_values, rule
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.gradients import share
+from shardwise.tensor.gradients import inner_gradient, share
 from shardwise.tensor.leaves import gradient_of, tracked
 from shardwise.tensor.operands import finished, moved
 
@@ -54,7 +55,7 @@ def set_grad(func: Op, input: DTensor, value: Any) -> None:
         return
     if value is not None and not (isinstance(value, DTensor) and value._layout.matches(leaf.layout)):
         value = moved(value, leaf.layout).clone()
-    leaf.grad, input._local.grad = value, None
+    leaf.total, input._local.grad = value, None
 
 
 @rule("T.register_hook")
@@ -82,6 +83,12 @@ def backward_method(
     create_graph: bool = False,
     inputs: Any = None,
 ) -> None:
+    if type(gradient) is DTensor and type(input) is DTensor and retain_graph is inputs is None and not create_graph:
+        piece, seed, layout = input._local, gradient._local, input._layout
+        # A gradient that lies as its tensor does has passed all the checks that PyTorch would make.
+        if gradient._layout is layout and piece.requires_grad and seed.dtype is piece.dtype:
+            backward_from([piece], [inner_gradient(seed, layout, layout)])
+            return
     backward(torch.autograd.backward, input, gradient, retain_graph, create_graph, inputs=inputs)
 
 
