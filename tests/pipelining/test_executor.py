@@ -5,7 +5,7 @@ import torch
 
 import shardwise as sw
 from shardwise.pipelining import Schedule, make_schedule
-from shardwise.pipelining.executor import Executor, Message, with_early_last_gradients
+from shardwise.pipelining.executor import Executor, Message, closing_backwards, with_early_last_gradients
 from shardwise.pipelining.recipes import SCHEDULES
 from shardwise.runtime.world import current
 
@@ -44,3 +44,17 @@ def test_every_schedule_gives_each_stage_its_gradient(name, ranks, microbatches,
 def test_only_a_last_backward_that_another_stage_waits_for_is_split():
     schedule = with_early_last_gradients(make_schedule("1f1b", 2, 2))
     assert schedule == Schedule.parse("0F0 0F1 0B0 0B1\n1F0 1B0 1F1 1I1 1W1")
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "expected"),
+    [
+        ("1f1b", 2, ["", "1B6"]),
+        ("1f1b", 4, ["", "1B6", "2B4 2B5 2B6", "3B4 3B5 3B6"]),
+        ("gpipe", 3, ["", "1B6", "2B4 2B5 2B6"]),
+        ("zero-bubble", 2, ["", ""]),
+    ],
+)
+def test_closing_products_fill_the_last_wait_within_the_schedules_peak(name, ranks, expected):
+    schedule = with_early_last_gradients(make_schedule(name, ranks, 8))
+    assert [" ".join(map(str, sorted(closing_backwards(schedule, rank)))) for rank in range(ranks)] == expected

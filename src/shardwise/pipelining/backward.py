@@ -9,24 +9,36 @@ gather that several weights share has one reduction.
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 
 import torch
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.checkpoint import GraphExecGroup
 
 from shardwise._torch import graphs
+from shardwise.pipelining.products import Products
 
 Gradient = torch.Tensor | None
 
 
+def products_in(outputs: Sequence[torch.Tensor], gradients: Sequence[Gradient], weights: Set[int]) -> Products:
+    return Products([output for output, _ in _roots(outputs, gradients, ())] if weights else (), weights)
+
+
 def whole_backward(
-    outputs: Sequence[torch.Tensor], gradients: Sequence[Gradient], inputs: Sequence[torch.Tensor]
+    outputs: Sequence[torch.Tensor],
+    gradients: Sequence[Gradient],
+    inputs: Sequence[torch.Tensor],
+    products: Products | None = None,
+    put_off: bool = False,
 ) -> list[Gradient]:
-    """Both passes of `input_pass` in one, which is faster where no stage is waiting."""
-    roots = _roots(outputs, gradients, inputs)
-    if roots:
-        torch.autograd.backward([output for output, _ in roots], [gradient for _, gradient in roots])
+    """Both passes of `input_pass` in one. With `put_off`, the graph's `products` wait for their `finish`."""
+    if roots := _roots(outputs, gradients, inputs):
+        tensors, seeds = zip(*roots, strict=True)
+        if products:
+            products.backward(tensors, seeds, put_off)
+        else:
+            torch.autograd.backward(tensors, seeds)
     found = [tensor.grad for tensor in inputs]
     for tensor in inputs:
         tensor.grad = None

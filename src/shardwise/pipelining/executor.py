@@ -1,7 +1,8 @@
 """Runs one rank's part of any schedule. Gradient accumulation is the case of one stage."""
 
+import functools
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from shardwise import collectives
 from shardwise.pipelining.actions import Action
-from shardwise.pipelining.backward import input_pass, whole_backward
-from shardwise.pipelining.schedule import Schedule
+from shardwise.pipelining.backward import input_pass, products_in, whole_backward
+from shardwise.pipelining.products import Products
+from shardwise.pipelining.schedule import Schedule, live_microbatches
 from shardwise.pipelining.transfers import peer_stage, with_transfers
 from shardwise.transport.group import Group
 
@@ -21,6 +23,13 @@ class Message(NamedTuple):
 
     note: Any
     tensors: list[Tensor]
+
+
+class Weights(NamedTuple):
+    """The ids of the leaves whose gradients may be added in place, past autograd."""
+
+    every: Set[int] = frozenset()
+    tied: Set[int] = frozenset()  # in a stage's first backward, the others have nothing to be added to
 
 
 class Work(Protocol):
@@ -42,32 +51,64 @@ def with_early_last_gradients(schedule: Schedule) -> Schedule:
     return Schedule(rows, schedule.name)
 
 
-class Executor:
-    """This rank's actions of a schedule. The schedule's ranks are the members of `group`."""
+def closing_backwards(schedule: Schedule, rank: int) -> set[Action]:
+    """The backward passes of `rank` whose products wait for the end of its step.
 
-    def __init__(self, schedule: Schedule, group: Group, *, sends_block: bool, forward_only: bool = False) -> None:
+    By then it would be idle for a whole backward of each earlier stage, which has room for two microbatches' products.
+    Those microbatches stay live, so it takes only as many as the schedule's peak allows.
+    """
+    row, peak = schedule.actions[rank], schedule.peak_microbatches
+    most = 2 * row[-1].stage - (row[-1].kind == "W")
+    live = live_microbatches(row)
+    chosen: set[Action] = set()
+    highest = 0  # from this place on, with the chosen ones
+    for action, count in zip(reversed(row), reversed(live), strict=True):
+        highest = max(highest, count)
+        if action.kind == "B" and action.stage > 0:
+            if len(chosen) >= most or highest >= peak:
+                break
+            chosen.add(action)
+            highest += 1
+    return chosen
+
+
+class Executor:
+    """This rank's actions of a schedule. The schedule's ranks are the members of `group`.
+
+    `alone` says that no other rank shares in this one's stages, so that it may split a backward as it sees fit.
+    """
+
+    def __init__(
+        self, schedule: Schedule, group: Group, *, sends_block: bool, forward_only: bool = False, alone: bool = False
+    ) -> None:
         self.schedule = schedule
         self.group = group
         self.sends_block = sends_block
+        self.alone = alone
         self.actions = with_transfers(schedule, forward_only)[group.index]
+        self.closing = closing_backwards(schedule, group.index)
 
-    def run(self, work: Work) -> None:
-        run = _Run(self, work)
+    def run(self, work: Work, weights: Weights | None = None) -> None:
+        run = _Run(self, work, weights or Weights())
         for action in self.actions:
             run.do(action)
+        for products in run.put_off:
+            products.finish()
 
 
 class _Run:
     """One pass over the actions. It lets go of a microbatch's tensors as soon as their last pass has run."""
 
-    def __init__(self, executor: Executor, work: Work) -> None:
+    def __init__(self, executor: Executor, work: Work, weights: Weights) -> None:
         self.executor = executor
         self.work = work
+        self.weights = weights
+        self.put_off: list[Products] = []
         # Forward messages and gradients, by the direction, the stage that takes them and the microbatch.
         self.mail: dict[tuple[str, int, int], Any] = {}
         self.expected: dict[int, deque[Action]] = defaultdict(deque)  # each peer's messages that are not yet taken
         self.graphs: dict[tuple[int, int], tuple[list[Tensor], list[Tensor]]] = {}  # inputs and outputs
-        self.weight_passes: dict[tuple[int, int], Callable[[], None]] = {}
+        self.weight_passes: dict[tuple[int, int], Callable[[], object]] = {}
 
     def do(self, action: Action) -> None:
         kind, stage, microbatch = action
@@ -84,7 +125,7 @@ class _Run:
             with self.work.backward_context(stage, microbatch):
                 self.weight_passes.pop((stage, microbatch))()
         else:
-            self._backward(stage, microbatch, split=kind == "I")
+            self._backward(action)
 
     def _forward(self, stage: int, microbatch: int) -> None:
         received = None
@@ -97,19 +138,37 @@ class _Run:
             tracked = [output.requires_grad for output in outputs]
             self.mail["F", stage + 1, microbatch] = (note, [output.detach() for output in outputs], tracked)
 
-    def _backward(self, stage: int, microbatch: int, split: bool) -> None:
+    def _backward(self, action: Action) -> None:
+        kind, stage, microbatch = action
         inputs, outputs = self.graphs.pop((stage, microbatch))
         if stage + 1 < self.executor.schedule.stages:
             given = self._take("B", stage, microbatch, stage + 1)
         else:
             given = [torch.ones_like(loss) for loss in outputs]
         with self.work.backward_context(stage, microbatch):
-            if split:
-                found, self.weight_passes[stage, microbatch] = input_pass(outputs, given, inputs)
+            if kind == "I":
+                found, self.weight_passes[stage, microbatch] = self._input_pass(outputs, given, inputs)
             else:
-                found = whole_backward(outputs, given, inputs)
+                put_off = action in self.executor.closing
+                products = products_in(
+                    outputs, given, self.weights.every if microbatch or put_off else self.weights.tied
+                )
+                if put_off:
+                    self.put_off.append(products)
+                found = whole_backward(outputs, given, inputs, products, put_off)
         if stage > 0:
             self.mail["B", stage - 1, microbatch] = found
+
+    def _input_pass(
+        self, outputs: list[Tensor], given: list[Any], inputs: list[Tensor]
+    ) -> tuple[list[Any], Callable[[], object]]:
+        """Where products are most of the weight pass, putting off only them is quicker, and keeps less."""
+        if not any(tensor.requires_grad for tensor in inputs):
+            whole = functools.partial(whole_backward, outputs, given, inputs)
+            return [None] * len(inputs), lambda: whole(products_in(outputs, given, self.weights.every))
+        if self.executor.alone and (products := products_in(outputs, given, self.weights.every)).outweigh(inputs):
+            return whole_backward(outputs, given, inputs, products, put_off=True), products.finish
+        return input_pass(outputs, given, inputs)
 
     def _send(self, action: Action) -> None:
         content = self.mail.pop((action.kind[-1], peer_stage(action), action.microbatch))

@@ -68,8 +68,7 @@ class Schedule:
     @property
     def peak_microbatches(self) -> int:
         """The most microbatches whose activations one rank holds at once, counted once for each of its stages."""
-        change = {"F": 1, "I": 0, "W": -1, "B": -1}
-        return max(max(itertools.accumulate(change[action.kind] for action in row)) for row in self.actions)
+        return max(max(live_microbatches(row)) for row in self.actions)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schedule) and self.actions == other.actions
@@ -106,6 +105,12 @@ class Schedule:
                         f"The schedule has {has} for stage {stage} and microbatch {microbatch}. "
                         f"It needs {forward} once, and then either {backward} or both {inputs} and {weights}, once."
                     )
+
+
+def live_microbatches(row: Iterable[Action]) -> list[int]:
+    """How many a rank holds after each of its actions."""
+    change = {"F": 1, "I": 0, "W": -1, "B": -1}
+    return list(itertools.accumulate(change[action.kind] for action in row))
 
 
 def _owners(actions: tuple[tuple[Action, ...], ...]) -> dict[int, int]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from shardwise.pipelining.executor import Executor, Message
+from shardwise.pipelining.executor import Executor, Message, Weights
 from shardwise.pipelining.trees import Path, map_leaves
 from shardwise.sequence.methods import attention_method
 from shardwise.tensor import keys
@@ -37,9 +37,9 @@ class _Passes(ABC):
         self._plain = steps.may_run_plain and not may_draw
         self._keys: dict[tuple[int, int], Callable[[], int]] = {}
 
-    def run(self, executor: Executor) -> None:
+    def run(self, executor: Executor, weights: Weights | None = None) -> None:
         with plain_parameters(self._steps.state) if self._plain else nullcontext():
-            executor.run(self)
+            executor.run(self, weights)
 
     def forward(self, stage: int, microbatch: int, received: Message | None) -> Message:
         steps = self._steps

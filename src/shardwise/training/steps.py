@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from shardwise import collectives
 from shardwise.errors import ShardwiseError
-from shardwise.pipelining.executor import Executor, with_early_last_gradients
+from shardwise.pipelining.executor import Executor, Weights, with_early_last_gradients
 from shardwise.pipelining.schedule import Schedule
 from shardwise.pipelining.trees import Path, map_leaves
 from shardwise.tensor.leaves import deferred
@@ -89,11 +89,14 @@ class Steps:
         rows = self._training_batch(batch, loss_fn)
         self._warn_of_batch_statistics(rows.microbatches)
         work = Training(self, rows, loss_fn, weight_fn)
-        parameters = [parameter for _, parameter in state.parameters()]
+        held = state.parameters()
+        parameters = [parameter for _, parameter in held]
         in_one_go = rows.microbatches == self.schedule.stages == 1
+        tied = {id(parameter._local) for entry, parameter in held if len(entry.names) > 1}
+        pieces = Weights({id(parameter._local) for parameter in parameters}, tied)
         with torch.enable_grad(), nullcontext() if in_one_go else ties.earlier_gradients_aside(state):
             with deferred(parameters), self.weights.step():
-                work.run(self._executor(rows.microbatches))
+                work.run(self._executor(rows.microbatches), pieces)
             outcome = self._finish(work)
             if outcome.correction != 1:
                 for parameter in parameters:
@@ -158,6 +161,7 @@ class Steps:
                 self.state.pipeline,
                 sends_block=self.state.device.type != "cpu",
                 forward_only=forward_only,
+                alone=self.state.compute.size == 1,
             )
         return self._executors[key]
 

@@ -119,4 +119,4 @@ class Work(WorkBase):
 class Done(Work):
     """A call that ended before it returned. Most do, so this takes as little as can be to make."""
 
-    __init__ = WorkBase.__init__  # type: ignore[assignment]
+    __init__ = WorkBase.__init__

@@ -6,7 +6,7 @@
 #include "walk.h"
 
 enum { EAGER_PASSES = 2 * WINDOW, PASSES_PER_CLOCK = 16 };
-enum { SELFISH_NS = 200000, CORE_TAKEN_NS = 100000 };
+enum { OFFER_EVERY_NS = 200000, CORE_TAKEN_NS = 100000 };
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -37,15 +37,17 @@ static bool shares_a_core(const Endpoint *self) {
     return false;
 }
 
-/* Waking a sleeper takes as long as a hundred small calls, so a wait begins awake. Soon it offers its core to other
- * threads as it goes, and it ends when one of them takes the offer. Gives the time. */
+/* Waking a sleeper takes as long as a hundred small calls, so a wait begins awake. Now and then it offers its core to
+ * other threads, and it ends when one of them takes the offer. Gives the time. */
 static int64_t spin(_Atomic uint32_t *bell, uint32_t seen, int64_t start, int64_t stop) {
-    int64_t now = start;
+    int64_t now = start, offered = start;
     for (int64_t before = now; now < stop && now - before < CORE_TAKEN_NS && atomic_load(bell) == seen;) {
-        if (now - start < SELFISH_NS)
+        if (now - offered < OFFER_EVERY_NS) {
             relax();
-        else
+        } else {
             sched_yield();
+            offered = now;
+        }
         before = now;
         now = now_ns();
     }

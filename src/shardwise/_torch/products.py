@@ -1,0 +1,70 @@
+"""Reads the autograd nodes of matrix products and table lookups, whose weight gradient can be added where it lies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+Edges = Sequence[tuple[Any, int]]
+_nodes: Any = torch._C._functions
+Accumulator = _nodes.AccumulateGrad
+
+
+class Use(NamedTuple):
+    """A node's use of a weight."""
+
+    weight: Tensor
+    edge: int  # the weight's place among the node's edges
+    operand: Tensor  # what the weight met: the other matrix, or the indices
+    transposed: bool = False
+    padding: int | None = None  # the row of a table that gets no gradient
+
+
+def _product(node: Any, edges: Edges) -> Use | None:
+    with_bias = type(node) is _nodes.AddmmBackward0
+    child = edges[-1][0]
+    transposed = type(child) is _nodes.TBackward0
+    if transposed:
+        child = child.next_functions[0][0]
+    if type(child) is not Accumulator or (with_bias and node._saved_alpha != 1):
+        return None
+    if (node._raw_saved_mat1 if with_bias else node._raw_saved_self).unpack_hook is not None:
+        return None  # reading it might recompute a block, or communicate
+    if transposed and not _is_unwatched(node._saved_mat2):
+        return None
+    return Use(child.variable, len(edges) - 1, node._saved_mat1 if with_bias else node._saved_self, transposed)
+
+
+def _lookup(node: Any, edges: Edges) -> Use | None:
+    child = edges[0][0]
+    plain = not (node._saved_sparse or node._saved_scale_grad_by_freq) and node._raw_saved_indices.unpack_hook is None
+    if not plain or type(child) is not Accumulator:
+        return None
+    padding = node._saved_padding_idx  # -1 for none, which reads as an unsigned number
+    return Use(child.variable, 0, node._saved_indices, padding=padding if 0 <= padding < len(child.variable) else None)
+
+
+USE_IN: dict[type[Node], Callable[[Any, Edges], Use | None]] = {
+    _nodes.MmBackward0: _product,
+    _nodes.AddmmBackward0: _product,
+    _nodes.EmbeddingBackward0: _lookup,
+}
+
+
+def _is_unwatched(tensor: Tensor | None) -> bool:
+    """Whether it is sure that no hook waits for this tensor's gradient."""
+    return tensor is not None and not tensor._backward_hooks and not tensor.retains_grad
+
+
+def takes_gradient_quietly(leaf: Tensor) -> bool:
+    """Whether adding to `.grad` is all that autograd would do for a parameter's piece, which has one hook of ours."""
+    return (
+        not leaf._backward_hooks and len(leaf._post_accumulate_grad_hooks or ()) <= 1 and leaf.grad_dtype == leaf.dtype
+    )
+
+
+def hook_alone(node: Node, hook: Callable[..., None]) -> bool:
+    """Registers `hook`, and tells whether nothing else waits for the gradients that `node` makes."""
+    return len(node.register_hook(hook).hooks_dict_ref() or ()) == 1

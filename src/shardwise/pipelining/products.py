@@ -1,0 +1,136 @@
+"""Adds the gradients of matrices and tables to `.grad` where it lies, now or later.
+
+For each use of a weight, autograd makes a new gradient of the weight's whole size, and then adds it to the earlier
+ones. With small microbatches, or a large vocabulary, that takes about as long as the arithmetic. So backward is told
+to leave those weights out, and each use is one `addmm_` or `index_add_` on the gradient that its node was given.
+Nothing here communicates or changes the order of the other nodes, so the ranks need not find the same products.
+"""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from shardwise._torch import graphs
+from shardwise._torch.products import USE_IN, Accumulator, Use, hook_alone, takes_gradient_quietly
+from shardwise._torch.saving import write_count
+
+
+class Products:
+    """The uses of `weights`, which are given by id, in the graph behind `outputs`."""
+
+    def __init__(self, outputs: Sequence[Tensor], weights: Container[int]) -> None:
+        self._products: dict[Node, _Product] = {}
+        self._leaves: dict[int, Tensor] = {}  # those that are left to autograd
+        self._put_off: list[_Product] = []
+        stack: list[Any] = list(dict.fromkeys(get_gradient_edge(output).node for output in outputs))
+        seen = {None, *stack}
+        for node in stack:
+            kind: Any = type(node)
+            edges = node.next_functions
+            if kind in USE_IN:
+                use = USE_IN[kind](node, edges)
+                if use is not None and id(use.weight) in weights and _fits(use):
+                    product = _Product(use)
+                    if hook_alone(node, product.take):
+                        self._products[node] = product
+                        edges = edges[: use.edge]
+            elif kind is Accumulator:
+                self._leaves[id(node.variable)] = node.variable
+            elif graphs.may_need_whole_backward(kind):
+                self._products.clear()
+                return
+            for child, _ in edges:
+                if child not in seen:
+                    seen.add(child)
+                    stack.append(child)
+        self._products = {node: each for node, each in self._products.items() if id(each.weight) not in self._leaves}
+
+    def __bool__(self) -> bool:
+        return bool(self._products)
+
+    def outweigh(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether these weights are most of the leaves other than `inputs`."""
+        others = self._leaves.keys() - map(id, inputs)
+        own = {id(product.weight): product.weight.numel() for product in self._products.values()}
+        return sum(own.values()) > sum(self._leaves[key].numel() for key in others)
+
+    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], put_off: bool) -> None:
+        """A whole backward, but with `put_off` the products wait for `finish`."""
+        products, leaves = self._products, list(self._leaves.values())
+        self._products, self._leaves = {}, {}
+        for product in products.values():
+            product.begin(put_off)
+        wanted: list[Any] = [*leaves, *(GradientEdge(node, 0) for node in products)]
+        torch.autograd.backward(outputs, gradients, inputs=wanted)
+        self._put_off = [product for product in products.values() if product.gradient is not None]
+        # A leaf may have made one of those gradients its own, and the next backward would add to it.
+        kept = {_memory_of(product.gradient) for product in self._put_off}
+        for leaf in leaves if kept else ():
+            if leaf.grad is not None and _memory_of(leaf.grad) in kept:
+                leaf.grad = leaf.grad.clone()
+
+    def finish(self) -> None:
+        while self._put_off:
+            self._put_off.pop().add()
+
+
+class _Product:
+    """One use of a weight. Its node's hook owns it, so it holds nothing of the graph, and does nothing until begun."""
+
+    __slots__ = ("begun", "gradient", "operand", "padding", "transposed", "waits", "weight", "writes")
+
+    def __init__(self, use: Use) -> None:
+        self.weight, self.transposed, self.padding = use.weight, use.transposed, use.padding
+        self.operand: Any = use.operand.detach()
+        self.gradient: Any = None
+        self.writes = write_count(use.operand)
+        self.waits = use.operand.grad_fn is not None  # any other tensor may be refilled by the next forward
+        self.begun = False
+
+    def begin(self, put_off: bool) -> None:
+        self.begun, self.waits = True, put_off and self.waits
+
+    def take(self, _: Any, given: Sequence[Tensor | None]) -> None:
+        if not self.begun or given[0] is None:
+            self.operand = None
+            return
+        self.gradient = given[0].detach().to_dense()
+        self.writes += write_count(self.gradient)
+        if not self.waits:
+            self.add()
+
+    def add(self) -> None:
+        """Neither tensor is in a graph, so this makes none."""
+        weight, operand, gradient, total = self.weight, self.operand, self.gradient, self.weight.grad
+        self.operand = self.gradient = None
+        if write_count(operand) + write_count(gradient) != self.writes:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an inplace operation: a "
+                f"layer's input of shape {list(operand.shape)}, or its gradient. Use the op's out-of-place form."
+            )
+        if operand.is_floating_point():
+            left, right = (gradient.t(), operand) if self.transposed else (operand.t(), gradient)
+            if total is None:
+                weight.grad = torch.empty_like(weight).addmm_(left, right, beta=0)
+            else:
+                total.addmm_(left, right)
+            return
+        indices, rows = operand.flatten(), gradient.reshape(operand.numel(), weight.shape[1])
+        if self.padding is not None:
+            counted = indices != self.padding
+            indices, rows = indices[counted], rows[counted]
+        weight.grad = (torch.zeros_like(weight) if total is None else total).index_add_(0, indices, rows)
+
+
+def _fits(use: Use) -> bool:
+    weight, total = use.weight, use.weight.grad
+    dense = use.operand.layout == weight.layout == torch.strided and (total is None or not total.is_sparse)
+    plain = dense and weight.is_cpu and weight.ndim == 2 and weight.is_floating_point() and weight.is_contiguous()
+    return plain and takes_gradient_quietly(weight)
+
+
+def _memory_of(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
