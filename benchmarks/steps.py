@@ -17,9 +17,9 @@ PEERS = {
 }
 # The model, the lengths of its batches, the rounds, and the meshes on which the peer can run it.
 WORK = {
-    "llama": (workloads.llama, [64], 25, ["dp=2", "fsdp=2", "tp=2", "pp=2"]),
+    "llama": (workloads.llama, [64], 41, ["dp=2", "fsdp=2", "tp=2", "pp=2"]),
     "llama-changing": (workloads.llama, range(54, 76), 20, ["dp=2", "fsdp=2", "tp=2"]),
-    "distilgpt2": (workloads.distilgpt2, [128], 3, ["dp=2", "fsdp=2", "pp=2"]),
+    "distilgpt2": (workloads.distilgpt2, [128], 5, ["dp=2", "fsdp=2", "pp=2"]),
 }
 MESHES = ["dp=2", "fsdp=2", "tp=2", "pp=2", "sp=2"]
 
@@ -64,10 +64,18 @@ def measure(rank, work, meshes, cores):
         peer = PEERS[mesh][0] if mesh in peer_runs else "one thread"
         if peer != "one thread":
             trainers[peer] = PEERS[mesh][1](build())
+        if work == "llama":
+            trainers["fused"] = (
+                alone(build(), 1, cores)[0] if peer == "one thread" else PEERS[mesh][1](build())
+            ).fused()
         untied = peer == "Schedule1F1B" and work == "distilgpt2"  # so only its first loss can be the same
         seconds = race(trainers, {"one thread": one_thread}, lengths, rounds, 1 if untied else None)
         times = {"ours, ms": seconds["ours"] * 1e3, "peer": peer, "peer, ms": seconds[peer] * 1e3}
-        ratios = {"peer / ours": seconds[peer] / seconds["ours"], "half of one thread, ms": seconds["one thread"] * 500}
+        ratios = {
+            "peer / ours": seconds[peer] / seconds["ours"],
+            "with fused=True": seconds["fused"] / seconds["ours"] if "fused" in seconds else None,
+            "half of one thread, ms": seconds["one thread"] * 500,
+        }
         rows.append({"work": work, "mesh": mesh, **times, **ratios})
     plain, two_threads = alone(build(), 2, cores)
     return rows, race({"two threads": plain}, {"two threads": two_threads}, lengths, rounds)["two threads"]

@@ -40,6 +40,14 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(parameters, lr=1e-4)
         self.forward_backward, self.batches, self.losses = forward_backward, None, []
 
+    def fused(self):
+        """With the kernel that shardwise chooses by itself, and a peer's user can ask for."""
+        parameters = self.optimizer.param_groups[0]["params"]
+        kinds = dict.fromkeys(map(type, parameters))  # the kernel refuses PyTorch's DTensors beside plain tensors
+        groups = [{"params": [each for each in parameters if type(each) is kind]} for kind in kinds]
+        self.optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
+        return self
+
     def __call__(self):
         self.losses.append(self.forward_backward(next(self.batches)))
         self.optimizer.step()
