@@ -44,7 +44,7 @@ class Plan:
     mesh: DeviceMesh
     labels: Labels
     inputs: list[Layout | None]
-    moves: list[tuple[int, Layout]]
+    moves: list[tuple[int, Layout, bool]]  # with whether the operand is plain, and is needed as it is
     lengths: dict[Hashable, int]
     shared: dict[Hashable, Cut]  # by label
     partial: tuple[int, ...]
@@ -94,8 +94,9 @@ def solve(labeller: Labeller, operands: Sequence[Any], *params: Hashable) -> tup
         if len(_plans) > CACHE_SIZE:
             _plans.clear()
         plan = _plans[tuple(key)] = _plan(labeller, params, mesh_of(operands), key[2:])
-    for index, layout in plan.moves:
-        pieces[index] = piece_of(operands[index], layout)
+    for index, layout, only_enters in plan.moves:
+        if not only_enters or pieces[index].requires_grad:
+            pieces[index] = piece_of(operands[index], layout)
     return plan, pieces
 
 
@@ -171,8 +172,8 @@ def _plan(labeller: Labeller, params: tuple[Any, ...], mesh: DeviceMesh, keys: l
         cuts = tuple([plan.shared.get(label, ()) for label in dims])
         partial = plan.partial if index in labels.added else tuple(passing)
         if type(keys[index]) is not Layout or (layout.mesh, layout.cuts, layout.partial) != (mesh, cuts, partial):
-            layout = Layout(mesh, layout.shape, cuts, partial)
-            plan.moves.append((index, layout))
+            source, layout = layout, Layout(mesh, layout.shape, cuts, partial)
+            plan.moves.append((index, layout, source is layout and not layout.outside))
         plan.inputs[index] = layout
         plan.thin = plan.thin or 0 in layout.local_shape
     if labels.elementwise:

@@ -76,7 +76,9 @@ def attend_sharded(
     # One device's fused kernel keeps the order of the query's strides, and models count on that when they view it.
     fused = ndim == 4 and not dropout_p and not (mask is not None and mask.requires_grad)
     if fused and _is_token_major(layouts[0]) and query.shape[-1] == value.shape[-1]:
-        return wrap(output.transpose(1, 2).contiguous().transpose(1, 2), _token_major(where.result))
+        if not (swapped := output.transpose(1, 2)).is_contiguous():
+            output = swapped.contiguous().transpose(1, 2)
+        return wrap(output, _token_major(where.result))
     result = wrap(output.contiguous(), where.result)
     return result if ndim > 2 else result.squeeze(0)
 
@@ -96,6 +98,8 @@ def _alike(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, group
     """The operands with the same number of dims and the same rows, and with as many key heads as value heads."""
     operands = [query, key, value] if mask is None else [query, key, value, mask]
     shape = _scores_shape(query.shape, key.shape, value.shape, None if mask is None else mask.shape, grouped)
+    if mask is None and len(shape) == query.ndim and query.shape == key.shape == value.shape:
+        return operands
     operands = [each[(None,) * (len(shape) - each.ndim)] if each.ndim < len(shape) else each for each in operands]
     groups = math.lcm(operands[1].shape[HEADS], operands[2].shape[HEADS])
     for index, heads in enumerate((shape[HEADS], groups, groups)):

@@ -1,6 +1,8 @@
 """Indexing with brackets: reading and writing by positions, slices, tensors of positions and boolean masks."""
 
+import functools
 import operator
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ from shardwise._torch.pytree import tree_map
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
+from shardwise.tensor.layout import CACHE_SIZE
 from shardwise.tensor.rules.lookup import sums_picks
 from shardwise.tensor.rules.masks import check_mask, masked, put_masked
 from shardwise.tensor.rules.scatter import without_leading_ones
@@ -21,12 +24,29 @@ from shardwise.tensor.solver import Labels, Shapes, solve
 Indices = dict[int, Tensor]
 """The tensors of an index, by the first dim that each applies to once the basic entries have been applied."""
 
+_ENDS = frozenset([int, types.NoneType])
+_BASIC = _ENDS | {tuple, types.EllipsisType}
+
 
 def parsed(index: Any, ndim: int) -> tuple[tuple[Entry, ...], Indices] | None:
     """Splits an index into its basic entries and its tensors. None for a form that is left to the fallback."""
-    items = [_item(each) for each in (index if isinstance(index, tuple) else (index,))]
-    if any(item is NotImplemented for item in items) or (isinstance(index, list) and items[0].ndim != 1):
+    items = tuple(map(_item, index if isinstance(index, tuple) else (index,)))
+    kinds = set(map(type, items))
+    if kinds <= _BASIC:
+        entries = _basic_entries(items, ndim)
+        return None if entries is None else (entries, {})
+    if types.NotImplementedType in kinds or (isinstance(index, list) and items[0].ndim != 1):
         return None
+    return _split(items, ndim)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _basic_entries(items: tuple[Any, ...], ndim: int) -> tuple[Entry, ...] | None:
+    parts = _split(items, ndim)
+    return None if parts is None else parts[0]
+
+
+def _split(items: tuple[Any, ...], ndim: int) -> tuple[tuple[Entry, ...], Indices] | None:
     used = sum(_dims_taken(item) for item in items)
     if used > ndim or sum(item is Ellipsis for item in items) > 1:
         return None
@@ -47,7 +67,12 @@ def _item(item: Any) -> Any:
     if item is None or item is Ellipsis or type(item) is int:
         return item
     if isinstance(item, slice):
-        return tuple([None if end is None else operator.index(end) for end in (item.start, item.stop, item.step)])
+        ends = item.start, item.stop, item.step
+        return (
+            ends
+            if _ENDS.issuperset(map(type, ends))
+            else tuple([None if end is None else operator.index(end) for end in ends])
+        )
     if isinstance(item, Sequence | numpy.ndarray):
         if not isinstance(item, numpy.ndarray) and not all(isinstance(each, int | Sequence) for each in item):
             return NotImplemented

@@ -1,6 +1,7 @@
 """Ops that join tensors or add to their edges: cat, stack, pad and their kin."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from shardwise.tensor.operands import mesh_of, piece_of
 from shardwise.tensor.rules.labelled import is_cut, run_filled
 from shardwise.tensor.rules.slicing import wrapped_dim
 from shardwise.tensor.solver import Labels, Shapes, run
+
+_ndim_of = operator.attrgetter("ndim")
 
 
 def _joining(shapes: Shapes, dim: int) -> Labels:
@@ -40,9 +43,13 @@ def stack(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
 
 @rule("torch.cat torch.concat torch.concatenate")
 def cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    dim = wrapped_dim(dim, max(each.ndim for each in tensors))
-    cut = [each for each in tensors if isinstance(each, DTensor) and each.ndim > dim and each._layout.axes(dim)]
-    if not any(each.shape[dim] for each in cut):
+    dim = wrapped_dim(dim, max(map(_ndim_of, tensors)))
+    cut = [
+        each
+        for each in tensors
+        if type(each) is DTensor and dim in each._layout.homes.values() and each._layout.axes(dim)
+    ]
+    if not cut or not any(each.shape[dim] for each in cut):
         return run(_joining, lambda *pieces: func(pieces, dim), tensors, dim)
 
     mesh_of(tensors)

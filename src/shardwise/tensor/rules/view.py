@@ -14,15 +14,19 @@ from torch import Tensor
 
 from shardwise.tensor.aliasing import mirrored, viewed
 from shardwise.tensor.dispatch import Op, rule
-from shardwise.tensor.dtensor import DTensor, rebind
+from shardwise.tensor.dtensor import DTensor, rebind, wrap
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.layout import CACHE_SIZE, Layout
 from shardwise.tensor.operands import moved, result_of
 from shardwise.tensor.reshaping import reshape_plan
 
+_INT = frozenset([int])
+
 
 def frozen(value: Any) -> Any:
     """Sizes and dims in a form that can be a key."""
+    if type(value) is tuple and _INT.issuperset(map(type, value)):
+        return value
     if isinstance(value, list | tuple):
         return tuple([each if type(each) is int else frozen(each) for each in value])
     if isinstance(value, Tensor):
@@ -32,6 +36,8 @@ def frozen(value: Any) -> Any:
 
 def view_of(base: DTensor, piece: Tensor, layout: Layout) -> DTensor:
     """Wraps a view of `base`'s piece. A single number's pending sum is finished at once, like any result's."""
+    if base._mirror is None and not layout.partial:
+        return wrap(piece, layout)
     result = viewed(base, piece, layout)
     return mirrored(result, layout.with_partial(())) if layout.partial and not layout.shape else result
 
@@ -59,7 +65,7 @@ def _reshaping(func: Op, layout: Layout, args: tuple, keywords: tuple) -> tuple[
 
 @rule("T.view reshape flatten unflatten ravel")
 def reshape(func: Op, input: DTensor, *args: Any, **kwargs: Any) -> Any:
-    if torch.dtype in map(type, (*args, *kwargs.values())):
+    if torch.dtype in map(type, (*args, *kwargs.values()) if kwargs else args):
         return _reinterpreted(func, input, *args, **kwargs)
     source, target, copies = _reshaping(
         func, input._layout, frozen(args), frozen(tuple(kwargs.items())) if kwargs else ()
