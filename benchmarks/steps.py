@@ -68,8 +68,12 @@ def measure(rank, work, meshes, cores):
             trainers["fused"] = (
                 alone(build(), 1, cores)[0] if peer == "one thread" else PEERS[mesh][1](build())
             ).fused()
+        if (work, mesh) == ("llama", "dp=2"):
+            trainers["bare"] = workloads.bare_data_parallel(build())
         untied = peer == "Schedule1F1B" and work == "distilgpt2"  # so only its first loss can be the same
         seconds = race(trainers, {"one thread": one_thread}, lengths, rounds, 1 if untied else None)
+        if "bare" in seconds and rank == 0:
+            print(f"{work}: bare data parallelism is {seconds[peer] / seconds['bare']:.2f}x {peer}", flush=True)
         times = {"ours, ms": seconds["ours"] * 1e3, "peer": peer, "peer, ms": seconds[peer] * 1e3}
         ratios = {
             "peer / ours": seconds[peer] / seconds["ours"],

@@ -70,6 +70,21 @@ def ordinary(model, own_rows=False, ranks=2):
     return Trainer(model.parameters(), forward_backward)
 
 
+def bare_data_parallel(model):
+    """The least that dp can do: plain tensors, one all-reduce, and the fused kernel. Right only for equal counts."""
+    trainer = ordinary(model, own_rows=True).fused()
+    own_rows = trainer.forward_backward
+
+    def forward_backward(ids):
+        loss = own_rows(ids)
+        gradients = [parameter.grad for parameter in model.parameters()]
+        sw.collectives.all_reduce(gradients, "avg", out=gradients)
+        return loss
+
+    trainer.forward_backward = forward_backward
+    return trainer
+
+
 def blocks_of(model):
     return model.model.layers if isinstance(model, hf.LlamaForCausalLM) else model.transformer.h
 
