@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.pipelining.backward import products_in, whole_backward
@@ -28,6 +29,30 @@ def hooked_transpose(x, w, b):
 def hooked_node(x, w, b):
     y = x.sin().flatten(0, 1) @ w
     y.grad_fn.register_hook(lambda made, _: (made[0], made[1] * 2))
+    return y
+
+
+def hooked_transposing_node(x, w, b):
+    transposed = w.t()
+    transposed.grad_fn.register_hook(lambda made, _: (made[0].triu(),))
+    return x.sin() @ transposed
+
+
+def hooked_accumulator(x, w, b):
+    y = linear(x, w, b)
+    get_gradient_edge(w).node.register_prehook(lambda given: (given[0].triu(),))
+    return y
+
+
+def frozen_after_use(x, w, b):
+    y = linear(x, w.requires_grad_(), b.requires_grad_())
+    w.requires_grad_(False)
+    return y
+
+
+def bias_frozen_after_use(x, w, b):
+    y = linear(x, w, b.requires_grad_())
+    b.requires_grad_(False)
     return y
 
 
@@ -63,6 +88,11 @@ CASES = {
     "table with padding": (lambda x, w, b: x * F.embedding(IDS.int(), w, padding_idx=-1), True),
     "tied": (lambda x, w, b: linear(x * F.embedding(IDS, w), w, b), True),
     "a hook on the result": (hooked_result, True),
+    "a gradient of zeros": (lambda x, w, b: x + F.linear(x.sin(), w).sgn(), True),
+    "the bias frozen after use": (bias_frozen_after_use, True),
+    "frozen after use": (frozen_after_use, False),
+    "a hook on the transposing node": (hooked_transposing_node, False),
+    "a hook on the accumulator": (hooked_accumulator, False),
     "second derivative": (with_penalty, False),
     "table by frequency": (lambda x, w, b: x * F.embedding(IDS, w, scale_grad_by_freq=True), False),
     "scaled": (lambda x, w, b: torch.addmm(b, x.sin().flatten(0, 1), w, alpha=3), False),
@@ -100,7 +130,7 @@ def test_the_gradients_are_autograds(name, way):
     gradients, found = three_microbatches(function, way)
     torch.testing.assert_close(gradients, three_microbatches(function, "autograd")[0], rtol=1e-12, atol=1e-12)
     assert found == expected_found
-    assert not gradients[-2].requires_grad
+    assert gradients[-2] is None or not gradients[-2].requires_grad
 
 
 @pytest.mark.parametrize(
@@ -126,11 +156,12 @@ def test_a_waiting_gradient_that_a_leaf_took_as_its_own_is_kept():
     torch.testing.assert_close(later, (plain[0], True), rtol=1e-12, atol=1e-12)
 
 
-def test_a_buffer_may_be_refilled_while_products_wait():
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_buffer_may_be_refilled_while_products_wait(tracked):
     buffer = torch.zeros(2, 3, 4, dtype=torch.float64)
 
     def through_buffer(x, w, b):
-        return x + buffer.copy_(x.detach()) @ w
+        return x + buffer.data.copy_(x if tracked else x.detach()) @ w
 
     later, plain = (three_microbatches(through_buffer, way) for way in ("later", "autograd"))
     torch.testing.assert_close(later, (plain[0], True), rtol=1e-12, atol=1e-12)

@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 import shardwise as sw
 from tests import models
 from tests.training import small
+from tests.training.small import assert_step_matches, mlp, regression, seeded, squared_error
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -149,3 +152,35 @@ def test_clipping_counts_every_element_once(norm_type):
     small.assert_same_step(
         results, (nn.utils.clip_grad_norm_(model.parameters(), 0.01, norm_type), small.gradients(model))
     )
+
+
+class TwoOffsets(nn.Module):
+    """Autograd gives both offsets views of one gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.first, self.second = nn.Linear(6, 6), *(nn.Parameter(torch.randn(6)) for _ in range(2))
+
+    def forward(self, input):
+        return self.linear(input * (self.first.view(1, 6) + self.second.view(1, 6)))
+
+
+@pytest.mark.parametrize(("mesh", "microbatches"), [("dp=1", 3), ("dp=2", 1), ("dp=2", 2)])
+def test_parameters_that_are_handed_one_gradient_each_get_their_own(mesh, microbatches):
+    assert_step_matches(seeded(TwoOffsets), regression(), mesh, squared_error, microbatches=microbatches)
+
+
+def test_a_function_defined_inside_forward_does_not_outlive_its_step():
+    classes = weakref.WeakSet()
+
+    def loss_fn(output, batch):
+        class Same(torch.autograd.Function):
+            forward = backward = staticmethod(lambda ctx, value: value.clone())
+
+        classes.add(Same)
+        return squared_error(Same.apply(output), batch)
+
+    assert_step_matches(seeded(mlp), regression(), "dp=2", loss_fn, microbatches=2)
+    for _ in range(3):  # a class and its twin go one after the other
+        gc.collect()
+    assert not classes

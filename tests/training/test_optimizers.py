@@ -65,6 +65,11 @@ def test_the_users_choice_stands(kind, options):
     assert_trains_as_one_device("dp=2", kind, options, fuses=False)
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_listed_twice_is_stepped_as_on_one_device():
+    assert_trains_as_one_device("dp=2", lambda parameters: AdamW(list(parameters) * 2), {}, fuses=False)
+
+
 def test_a_gradient_in_another_memory_order_meets_the_right_weights():
     def transpose_in_memory(model):
         model[0].weight.grad = model[0].weight.grad.T.contiguous().T
@@ -106,6 +111,9 @@ def test_a_step_between_forward_and_backward_is_refused_as_on_one_device():
 
 def test_a_step_that_raised_does_not_fix_the_choice():
     def check(model, optimizer, batch):
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        assert optimizer.state_dict()["param_groups"][0]["fused"] is None
         with pytest.raises(ZeroDivisionError):
             optimizer.step(lambda: 1 / 0)
         told = watched(optimizer)

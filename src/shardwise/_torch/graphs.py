@@ -59,14 +59,15 @@ def resists_splitting(node: Node) -> bool:
     return _resists(type(node).__name__)
 
 
-@functools.cache
 def may_need_whole_backward(kind: Any) -> bool:
     """Whether a node of this kind resists splitting or runs other people's code, which might start a backward too."""
-    module = kind._forward_cls.backward.__module__ if issubclass(kind, BackwardCFunction) else None
-    foreign = module is not None and (not module.startswith("shardwise.") or module == "shardwise.tensor.bridge")
-    return foreign or _resists(kind.__name__)
+    if not issubclass(kind, BackwardCFunction):
+        return _resists(kind.__name__)
+    module = kind._forward_cls.backward.__module__ or ""
+    return not module.startswith("shardwise.") or module == "shardwise.tensor.bridge"
 
 
+@functools.lru_cache(1024)
 def _resists(name: str) -> bool:
     reentrant_or_compiled = "CheckpointFunction" in name or "CompiledFunction" in name
     # A C++ Function may skip unwanted gradients, and cannot safely run again. A fused RNN computes all, every time.

@@ -27,8 +27,10 @@ def _product(node: Any, edges: Edges) -> Use | None:
     child = edges[-1][0]
     transposed = type(child) is _nodes.TBackward0
     if transposed:
+        if _has_hooks(child):
+            return None
         child = child.next_functions[0][0]
-    if type(child) is not Accumulator or (with_bias and node._saved_alpha != 1):
+    if type(child) is not Accumulator or _has_hooks(child) or (with_bias and node._saved_alpha != 1):
         return None
     if (node._raw_saved_mat1 if with_bias else node._raw_saved_self).unpack_hook is not None:
         return None  # reading it might recompute a block, or communicate
@@ -40,7 +42,7 @@ def _product(node: Any, edges: Edges) -> Use | None:
 def _lookup(node: Any, edges: Edges) -> Use | None:
     child = edges[0][0]
     plain = not (node._saved_sparse or node._saved_scale_grad_by_freq) and node._raw_saved_indices.unpack_hook is None
-    if not plain or type(child) is not Accumulator:
+    if not plain or type(child) is not Accumulator or _has_hooks(child):
         return None
     padding = node._saved_padding_idx  # -1 for none, which reads as an unsigned number
     return Use(child.variable, 0, node._saved_indices, padding=padding if 0 <= padding < len(child.variable) else None)
@@ -53,6 +55,16 @@ USE_IN: dict[type[Node], Callable[[Any, Edges], Use | None]] = {
 }
 
 
+def _has_hooks(node: Node) -> bool:
+    """A node shows its hooks only to one who registers another."""
+    found = False
+    for probe in (node.register_hook(print), node.register_prehook(print)):
+        hooks: Any = probe.hooks_dict_ref()
+        del hooks[probe.id]
+        found = found or bool(hooks)
+    return found
+
+
 def _is_unwatched(tensor: Tensor | None) -> bool:
     """Whether it is sure that no hook waits for this tensor's gradient."""
     return tensor is not None and not tensor._backward_hooks and not tensor.retains_grad
@@ -63,6 +75,11 @@ def takes_gradient_quietly(leaf: Tensor) -> bool:
     return (
         not leaf._backward_hooks and len(leaf._post_accumulate_grad_hooks or ()) <= 1 and leaf.grad_dtype == leaf.dtype
     )
+
+
+def with_memory(gradient: Tensor) -> Tensor:
+    """Some ops give a gradient that is sparse, or zeros without storage."""
+    return gradient.new_zeros(gradient.shape) if gradient._is_zerotensor() else gradient.detach().to_dense()
 
 
 def hook_alone(node: Node, hook: Callable[..., None]) -> bool:

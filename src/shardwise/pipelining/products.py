@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from shardwise._torch import graphs
-from shardwise._torch.products import USE_IN, Accumulator, Use, hook_alone, takes_gradient_quietly
+from shardwise._torch.products import USE_IN, Accumulator, Use, hook_alone, takes_gradient_quietly, with_memory
 from shardwise._torch.saving import write_count
 
 
@@ -23,10 +23,10 @@ class Products:
 
     def __init__(self, outputs: Sequence[Tensor], weights: Container[int]) -> None:
         self._products: dict[Node, _Product] = {}
-        self._leaves: dict[int, Tensor] = {}  # those that are left to autograd
+        self._leaves: dict[int, Any] = {}  # the accumulators of those that are left to autograd, by the leaf's id
         self._put_off: list[_Product] = []
         stack: list[Any] = list(dict.fromkeys(get_gradient_edge(output).node for output in outputs))
-        seen = {None, *stack}
+        seen, harmless = {None, *stack}, set()
         for node in stack:
             kind: Any = type(node)
             edges = node.next_functions
@@ -38,10 +38,12 @@ class Products:
                         self._products[node] = product
                         edges = edges[: use.edge]
             elif kind is Accumulator:
-                self._leaves[id(node.variable)] = node.variable
-            elif graphs.may_need_whole_backward(kind):
-                self._products.clear()
-                return
+                self._leaves[id(node.variable)] = node
+            elif kind not in harmless:
+                if graphs.may_need_whole_backward(kind):
+                    self._products.clear()
+                    return
+                harmless.add(kind)
             for child, _ in edges:
                 if child not in seen:
                     seen.add(child)
@@ -55,7 +57,7 @@ class Products:
         """Whether these weights are most of the leaves other than `inputs`."""
         others = self._leaves.keys() - map(id, inputs)
         own = {id(product.weight): product.weight.numel() for product in self._products.values()}
-        return sum(own.values()) > sum(self._leaves[key].numel() for key in others)
+        return sum(own.values()) > sum(self._leaves[key].variable.numel() for key in others)
 
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], put_off: bool) -> None:
         """A whole backward, but with `put_off` the products wait for `finish`."""
@@ -63,12 +65,12 @@ class Products:
         self._products, self._leaves = {}, {}
         for product in products.values():
             product.begin(put_off)
-        wanted: list[Any] = [*leaves, *(GradientEdge(node, 0) for node in products)]
+        wanted: list[Any] = [GradientEdge(node, 0) for node in (*leaves, *products)]
         torch.autograd.backward(outputs, gradients, inputs=wanted)
         self._put_off = [product for product in products.values() if product.gradient is not None]
         # A leaf may have made one of those gradients its own, and the next backward would add to it.
         kept = {_memory_of(product.gradient) for product in self._put_off}
-        for leaf in leaves if kept else ():
+        for leaf in (node.variable for node in leaves if kept):
             if leaf.grad is not None and _memory_of(leaf.grad) in kept:
                 leaf.grad = leaf.grad.clone()
 
@@ -80,24 +82,27 @@ class Products:
 class _Product:
     """One use of a weight. Its node's hook owns it, so it holds nothing of the graph, and does nothing until begun."""
 
-    __slots__ = ("begun", "gradient", "operand", "padding", "transposed", "waits", "weight", "writes")
+    __slots__ = ("begun", "borrowed", "gradient", "operand", "padding", "transposed", "waits", "weight", "writes")
 
     def __init__(self, use: Use) -> None:
         self.weight, self.transposed, self.padding = use.weight, use.transposed, use.padding
         self.operand: Any = use.operand.detach()
         self.gradient: Any = None
         self.writes = write_count(use.operand)
-        self.waits = use.operand.grad_fn is not None  # any other tensor may be refilled by the next forward
-        self.begun = False
+        # Unless an op of this graph made it, the operand may be a buffer that the next forward refills.
+        self.borrowed = use.operand.grad_fn is None or self.writes > 0
+        self.begun = self.waits = False
 
     def begin(self, put_off: bool) -> None:
-        self.begun, self.waits = True, put_off and self.waits
+        self.begun, self.waits = True, put_off
 
     def take(self, _: Any, given: Sequence[Tensor | None]) -> None:
         if not self.begun or given[0] is None:
             self.operand = None
             return
-        self.gradient = given[0].detach().to_dense()
+        if self.waits and self.borrowed and write_count(self.operand) == self.writes:
+            self.operand, self.writes = self.operand.clone(), 0
+        self.gradient = with_memory(given[0])
         self.writes += write_count(self.gradient)
         if not self.waits:
             self.add()
@@ -129,7 +134,7 @@ def _fits(use: Use) -> bool:
     weight, total = use.weight, use.weight.grad
     dense = use.operand.layout == weight.layout == torch.strided and (total is None or not total.is_sparse)
     plain = dense and weight.is_cpu and weight.ndim == 2 and weight.is_floating_point() and weight.is_contiguous()
-    return plain and takes_gradient_quietly(weight)
+    return plain and weight.requires_grad and takes_gradient_quietly(weight)
 
 
 def _memory_of(tensor: Tensor) -> int | None:

@@ -104,8 +104,14 @@ def _by_position(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
     return bound.args[len(context) :]
 
 
-@functools.cache
 def _twin(cls: Any) -> Any:
+    """It is kept on the class, and so goes with one that was defined inside a forward."""
+    if "_shardwise_twin" not in vars(cls):
+        cls._shardwise_twin = _new_twin(cls)
+    return cls._shardwise_twin
+
+
+def _new_twin(cls: Any) -> Any:
     def forward(ctx: Any, *args: Any) -> Any:
         ctx.sharded_inputs, ctx.sharded_outputs = args[-1]
         ctx.needs_input_grad = ctx.needs_input_grad[:-1]

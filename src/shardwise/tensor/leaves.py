@@ -21,6 +21,7 @@ from shardwise.tensor.gradients import gradient_layout, inner_gradient
 from shardwise.tensor.layout import Layout
 
 _BUCKET_MB = 64  # bounds the staging memory of transports that need one flat buffer
+_OWNER = "_shardwise_leaf"  # on a gradient's storage: the serial of the leaf that may write to it
 _serials = itertools.count()
 _serial_of = operator.attrgetter("serial")
 
@@ -44,7 +45,12 @@ class Leaf:
         return self.total
 
     def arrived(self, piece: Tensor) -> None:
-        if self.held or (grad := piece.grad) is None:
+        if (grad := piece.grad) is None:
+            return
+        # Autograd may hand two leaves views of one gradient, as for a.view(-1) + b.view(-1). We write to each in place.
+        if grad.layout is torch.strided and vars(grad.untyped_storage()).setdefault(_OWNER, self.serial) != self.serial:
+            grad = piece.grad = grad.clone()
+        if self.held:
             return
         if not self.axes:
             piece.grad = None

@@ -10,7 +10,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from shardwise.tensor.dtensor import DTensor
 
 REPLACED = "_shardwise_replaced"  # on a parameter that parallelize has replaced: its name
-_FUSING = "_shardwise_fusing"  # on an optimizer in mid-step: the groups that are fused by our choice
+_FUSING = "_shardwise_fusing"  # on an optimizer: the groups that are fused by our choice, for the running step
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
@@ -39,13 +39,16 @@ def _fuse(optimizer: Optimizer, *_: Any) -> None:
     _unfuse(optimizer)  # the last step may have raised
     for group in optimizer.param_groups:
         if _leaves_choice_open(group) and all(_fits(each, optimizer.state.get(each, {})) for each in group["params"]):
+            if _FUSING not in vars(optimizer):  # so that no saved state holds our choice, even in mid-step
+                optimizer.register_state_dict_pre_hook(_unfuse)
             vars(optimizer).setdefault(_FUSING, []).append(group)
             group["fused"] = True
 
 
 def _unfuse(optimizer: Optimizer, *_: Any) -> None:
-    for group in vars(optimizer).pop(_FUSING, ()):
-        group["fused"] = None
+    groups = vars(optimizer).get(_FUSING)
+    while groups:
+        groups.pop()["fused"] = None
 
 
 def _leaves_choice_open(group: dict[str, Any]) -> bool:
@@ -53,7 +56,8 @@ def _leaves_choice_open(group: dict[str, Any]) -> bool:
     chosen = (
         group["fused"] is not None or group["foreach"] is not None or group["capturable"] or group["differentiable"]
     )
-    return not chosen and all(isinstance(number, int | float) for number in numbers)
+    distinct = len(set(map(id, group["params"]))) == len(group["params"])  # the kernels count a repeat's steps apart
+    return not chosen and distinct and all(isinstance(number, int | float) for number in numbers)
 
 
 def _fits(parameter: Any, state: dict[str, Any]) -> bool:
@@ -64,6 +68,8 @@ def _fits(parameter: Any, state: dict[str, Any]) -> bool:
     if not piece.is_cpu or piece.dtype not in (torch.float32, torch.float64) or layout.partial:
         return False
     if piece.grad is not None or piece.grad_dtype != piece.dtype:  # the gradient is a pending sum, or of another dtype
+        return False
+    if "step" in state and getattr(state["step"], "dtype", None) not in (torch.float32, torch.float64):
         return False
     moments = [state[name] for name in _MOMENTS if name in state]
     return all(
