@@ -24,6 +24,7 @@ bench: $(READY)
 		timeout -s KILL 3600 $(BIN)/python benchmarks/$$name.py --json build/bench/$$name.json || exit 1; \
 	done
 	$(BIN)/python benchmarks/plot.py build/bench docs/images/performance.svg
+	$(BIN)/python benchmarks/targets.py build/bench
 
 op-sweep: $(READY)
 	timeout -s KILL 7200 $(BIN)/python benchmarks/op_sweep.py

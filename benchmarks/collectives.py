@@ -80,7 +80,8 @@ def many_small_tensors(gloo):
     xs, outs = list(xs), list(outs)
     expected = [x.clone() for x in xs]
     gloo.allreduce_coalesced(expected).wait()
-    assert all(map(torch.equal, collectives.all_reduce(xs), expected))
+    for bucket_mb in (None, 0):
+        assert all(map(torch.equal, collectives.all_reduce(xs, bucket_mb=bucket_mb), expected))
     cases = {
         "all_reduce, 300 tensors in a bucket": (None, lambda: gloo.allreduce_coalesced(outs).wait()),
         "all_reduce, 300 tensors one by one": (0, lambda: [dist.all_reduce(out, group=gloo) for out in outs]),

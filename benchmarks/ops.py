@@ -74,6 +74,7 @@ def measure(rank):
         fresh = {who: [operands(make, 10 + 2 * step) for step in range(10 * 12)] for who, make in contenders.items()}
         unseen = {who: itertools.starmap(op, each).__next__ for who, each in fresh.items()}
         rows.append(row(name, "forward, new shape", alternating(unseen, rounds=10, calls=10)))
+        torch.testing.assert_close(*(op(*fresh[who][-1]).full_tensor() for who in ("ours", "peer")))
 
     whole = torch.randn(8, 128, 3072)
     inputs = {who: contenders[who](whole, True) for who in ("plain", "ours")}

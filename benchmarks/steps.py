@@ -1,6 +1,6 @@
 """A training step on each axis beside PyTorch's own tool for it, on 2 ranks with one thread each."""
 
-import gc
+import itertools
 import os
 
 import torch
@@ -46,52 +46,58 @@ def race(trainers, calls, lengths, rounds, same_steps=None):
     for trainer in trainers.values():
         trainer.batches = workloads.batches(lengths)
     seconds = alternating(trainers | calls, rounds, warmup=1 if rounds < 10 else 2)
-    losses = [sw.collectives.all_reduce(torch.stack(each.losses))[:same_steps] for each in trainers.values()]
-    for other in losses[1:]:
-        torch.testing.assert_close(other, losses[0], rtol=1e-3, atol=0)
-    gc.collect()
+    losses = {name: sw.collectives.all_reduce(torch.stack(each.losses)) for name, each in trainers.items()}
+    for name, found in losses.items():
+        steps = slice(None if name == "ours" else same_steps)
+        torch.testing.assert_close(found[steps], losses["one thread"][steps], rtol=1e-4, atol=0)
     return seconds
 
 
-def measure(rank, work, meshes, cores):
+def check_weights(ours, plain, initial):
+    """Adam makes much of the rounding in a gradient near zero, so this compares the whole model's change."""
+    found, expected, before = ours.full_state_dict(), plain.state_dict(), initial.state_dict()
+    if sw.rank() == 0:
+        error, change = (sum((each[key] - expected[key]).square().sum() for key in found) for each in (found, before))
+        assert error <= 1e-4 * change, f"the weights are off by {(error / change).sqrt():.1e} of their change"
+
+
+def measure(rank, work, mesh, cores):
     torch.set_num_threads(1)
     build, lengths, rounds, peer_runs = WORK[work]
-    rows = []
-    for mesh in meshes:
-        options = {"microbatches": workloads.MICROBATCHES} if mesh == "pp=2" else {}
-        plain, one_thread = alone(build(), 1, cores)
-        trainers = {"one thread": plain, "ours": workloads.ours(build(), mesh, **options)}
-        peer = PEERS[mesh][0] if mesh in peer_runs else "one thread"
-        if peer != "one thread":
-            trainers[peer] = PEERS[mesh][1](build())
-        if work == "llama":
-            trainers["fused"] = (
-                alone(build(), 1, cores)[0] if peer == "one thread" else PEERS[mesh][1](build())
-            ).fused()
-        if (work, mesh) == ("llama", "dp=2"):
-            trainers["bare"] = workloads.bare_data_parallel(build())
-        untied = peer == "Schedule1F1B" and work == "distilgpt2"  # so only its first loss can be the same
-        seconds = race(trainers, {"one thread": one_thread}, lengths, rounds, 1 if untied else None)
-        if "bare" in seconds and rank == 0:
-            print(f"{work}: bare data parallelism is {seconds[peer] / seconds['bare']:.2f}x {peer}", flush=True)
-        times = {"ours, ms": seconds["ours"] * 1e3, "peer": peer, "peer, ms": seconds[peer] * 1e3}
-        ratios = {
-            "peer / ours": seconds[peer] / seconds["ours"],
-            "with fused=True": seconds["fused"] / seconds["ours"] if "fused" in seconds else None,
-            "half of one thread, ms": seconds["one thread"] * 500,
-        }
-        rows.append({"work": work, "mesh": mesh, **times, **ratios})
-    plain, two_threads = alone(build(), 2, cores)
-    return rows, race({"two threads": plain}, {"two threads": two_threads}, lengths, rounds)["two threads"]
+    options = {"microbatches": workloads.MICROBATCHES} if mesh == "pp=2" else {}
+    models, trainers, calls = {"one thread": build(), "ours": build()}, {}, {}
+    trainers["one thread"], calls["one thread"] = alone(models["one thread"], 1, cores)
+    trainers["ours"] = workloads.ours(models["ours"], mesh, **options)
+    peer, make_peer = PEERS[mesh] if mesh in peer_runs else ("one thread", lambda model: alone(model, 1, cores)[0])
+    if mesh in peer_runs:
+        trainers[peer] = make_peer(build())
+    if work == "llama":
+        trainers["fused"] = make_peer(build()).fused()
+    if (work, mesh) == ("llama", "dp=2"):
+        trainers["bare"] = workloads.bare_data_parallel(build())
+    if mesh == "sp=2":  # which has the fewest contenders
+        trainers["two threads"], calls["two threads"] = alone(build(), 2, cores)
+    untied = peer == "Schedule1F1B" and work == "distilgpt2"  # so only its first loss can be the same
+    seconds = race(trainers, calls, lengths, rounds, 1 if untied else None)
+    check_weights(models["ours"], models["one thread"], build())
+    return {
+        "work": work,
+        "mesh": mesh,
+        "ours, ms": seconds["ours"] * 1e3,
+        "peer": peer,
+        "peer, ms": seconds[peer] * 1e3,
+        "peer / ours": seconds[peer] / seconds["ours"],
+        "fused peer / ours": seconds["fused"] / seconds["ours"] if "fused" in seconds else None,
+        "half of one thread, ms": seconds["one thread"] * 500,
+        "two threads, ms": seconds["two threads"] * 1e3 if "two threads" in seconds else None,
+        "peer / bare": seconds[peer] / seconds["bare"] if "bare" in seconds else None,
+    }
 
 
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--work", nargs="+", choices=list(WORK), default=list(WORK))
     options.add_argument("--mesh", nargs="+", choices=MESHES, default=MESHES)
-    chosen, found = options.parse_args(), []
-    for work in chosen.work:
-        rows, two_threads = sw.launch(measure, (work, chosen.mesh, os.sched_getaffinity(0)), ranks=2)[0]
-        print(f"{work}: one process with two threads takes {two_threads * 1e3:.0f} ms", flush=True)
-        found += rows
-    report(found, chosen.json)
+    chosen, cores = options.parse_args(), os.sched_getaffinity(0)
+    cases = itertools.product(chosen.work, chosen.mesh)
+    report([sw.launch(measure, (*case, cores), ranks=2)[0] for case in cases], chosen.json)
