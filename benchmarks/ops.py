@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import torch
 from timing import alternating, parser, report
@@ -51,7 +52,7 @@ def with_backward(op, inputs, seed):
 
 def row(op, kind, seconds):
     ours, theirs = ((seconds[name] - seconds["plain"]) * 1e6 for name in ("ours", "peer"))
-    added = {"we add, µs": ours, "DTensor adds, µs": theirs, "DTensor / ours": theirs / ours}
+    added = {"we add, µs": ours, "DTensor adds, µs": theirs, "DTensor / ours": theirs / ours if ours > 0 else math.inf}
     return {"op": op, "pass": kind, "plain, µs": seconds["plain"] * 1e6, **added}
 
 

@@ -1,5 +1,6 @@
 """How set-up and planning grow with the layers and the ranks. All ranks are simulated, so their CPU times add up."""
 
+import statistics
 import time
 
 import torch
@@ -7,6 +8,8 @@ import workloads
 from timing import parser, report
 
 import shardwise as sw
+
+ROUNDS = 3
 
 
 def seconds(mesh, ranks, layers):
@@ -32,7 +35,9 @@ def seconds(mesh, ranks, layers):
 
 
 def row(grown, factor, small, large):
-    before, after = seconds(*small), seconds(*large)
+    rounds = [(*seconds(*small), *seconds(*large)) for _ in range(ROUNDS)]
+    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    before, after = medians[:2], medians[2:]
     return {
         "grown": grown,
         "by": factor,
