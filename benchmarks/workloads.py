@@ -71,7 +71,7 @@ def ordinary(model, own_rows=False, ranks=2):
 
 
 def bare_data_parallel(model):
-    """The least that dp can do: plain tensors, one all-reduce, and the fused kernel. Right only for equal counts."""
+    """dp with nothing added: plain tensors, one all-reduce, and the fused kernel. Right only for equal counts."""
     trainer = ordinary(model, own_rows=True).fused()
     own_rows = trainer.forward_backward
 
