@@ -67,7 +67,6 @@ def may_need_whole_backward(kind: Any) -> bool:
     return not module.startswith("shardwise.") or module == "shardwise.tensor.bridge"
 
 
-@functools.lru_cache(1024)
 def _resists(name: str) -> bool:
     reentrant_or_compiled = "CheckpointFunction" in name or "CompiledFunction" in name
     # A C++ Function may skip unwanted gradients, and cannot safely run again. A fused RNN computes all, every time.

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from shardwise._torch.graphs import is_leaf
+
 Edges = Sequence[tuple[Any, int]]
 _nodes: Any = torch._C._functions
-Accumulator = _nodes.AccumulateGrad
 
 
 class Use(NamedTuple):
@@ -30,7 +31,7 @@ def _product(node: Any, edges: Edges) -> Use | None:
         if _has_hooks(child):
             return None
         child = child.next_functions[0][0]
-    if type(child) is not Accumulator or _has_hooks(child) or (with_bias and node._saved_alpha != 1):
+    if not is_leaf(child) or _has_hooks(child) or (with_bias and node._saved_alpha != 1):
         return None
     if (node._raw_saved_mat1 if with_bias else node._raw_saved_self).unpack_hook is not None:
         return None  # reading it might recompute a block, or communicate
@@ -42,7 +43,7 @@ def _product(node: Any, edges: Edges) -> Use | None:
 def _lookup(node: Any, edges: Edges) -> Use | None:
     child = edges[0][0]
     plain = not (node._saved_sparse or node._saved_scale_grad_by_freq) and node._raw_saved_indices.unpack_hook is None
-    if not plain or type(child) is not Accumulator or _has_hooks(child):
+    if not plain or not is_leaf(child) or _has_hooks(child):
         return None
     padding = node._saved_padding_idx  # -1 for none, which reads as an unsigned number
     return Use(child.variable, 0, node._saved_indices, padding=padding if 0 <= padding < len(child.variable) else None)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from shardwise._torch import graphs
-from shardwise._torch.products import USE_IN, Accumulator, Use, hook_alone, takes_gradient_quietly, with_memory
+from shardwise._torch.products import USE_IN, Use, hook_alone, takes_gradient_quietly, with_memory
 from shardwise._torch.saving import write_count
 
 
@@ -37,13 +37,14 @@ class Products:
                     if hook_alone(node, product.take):
                         self._products[node] = product
                         edges = edges[: use.edge]
-            elif kind is Accumulator:
-                self._leaves[id(node.variable)] = node
             elif kind not in harmless:
-                if graphs.may_need_whole_backward(kind):
+                if graphs.is_leaf(node):
+                    self._leaves[id(node.variable)] = node
+                elif graphs.may_need_whole_backward(kind):
                     self._products.clear()
                     return
-                harmless.add(kind)
+                else:
+                    harmless.add(kind)
             for child, _ in edges:
                 if child not in seen:
                     seen.add(child)

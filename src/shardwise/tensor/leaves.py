@@ -131,7 +131,7 @@ def deferred(parameters: Iterable[DTensor]) -> Iterator[None]:
 
 def _settle(pieces: dict[Leaf, Tensor]) -> None:
     kinds: dict[tuple, dict[Leaf, Tensor]] = {}
-    for leaf in sorted(pieces, key=_serial_of) if len(pieces) > 1 else pieces:
+    for leaf in sorted(pieces, key=_serial_of):
         grad, pieces[leaf].grad = pieces[leaf].grad, None
         if grad is not None:
             kinds.setdefault((leaf.layout.mesh, leaf.axes, grad.device), {})[leaf] = grad

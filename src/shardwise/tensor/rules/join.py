@@ -49,7 +49,7 @@ def cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
         for each in tensors
         if type(each) is DTensor and dim in each._layout.homes.values() and each._layout.axes(dim)
     ]
-    if not cut or not any(each.shape[dim] for each in cut):
+    if not any(each.shape[dim] for each in cut):
         return run(_joining, lambda *pieces: func(pieces, dim), tensors, dim)
 
     mesh_of(tensors)

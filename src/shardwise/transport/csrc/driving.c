@@ -37,7 +37,7 @@ static bool shares_a_core(const Endpoint *self) {
     return false;
 }
 
-/* Waking a sleeper takes as long as a hundred small calls, so a wait begins awake. Now and then it offers its core to
+/* Waking a sleeper takes as long as dozens of small calls, so a wait begins awake. Now and then it offers its core to
  * other threads, and it ends when one of them takes the offer. Gives the time. */
 static int64_t spin(_Atomic uint32_t *bell, uint32_t seen, int64_t start, int64_t stop) {
     int64_t now = start, offered = start;
