@@ -1,5 +1,6 @@
 """Each ordinary mistake ends in an error that names the ranks, their calls and their lines."""
 
+import functools
 import os
 import re
 import signal
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 import shardwise as sw
 from shardwise import collectives
+from shardwise.runtime.world import current
 from tests.transport.ranks import failure, use_backend
 
 LINE = r"test_diagnosis\.py:\d+"
@@ -147,24 +149,30 @@ def test_a_slow_peer_costs_nothing_and_a_stopped_one_is_named(tmp_path):
     assert "timed out after 2.5 s of waiting for rank 2" in stopped or "has exited" in stopped
 
 
-def interrupted(rank):
+def interrupted(rank, repeated):
     """Rank 0 has lent its tensor by then, and rank 1 must not take what is left of it."""
+    gather = functools.partial(collectives.all_gather, ones(2_000_000), out=ones(4_000_000) if repeated else None)
+    if repeated:  # and the signal comes just as the core hands the wait to Python
+        gather()
+        if rank == 0:
+            current().everyone.channel.pending = lambda *_: time.sleep(10)
     if rank == 0:
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.3)
         with pytest.raises(KeyboardInterrupt):
-            collectives.all_gather(ones(3_000_000))
+            gather()
         collectives.barrier(group=[1, 0])
-        text = failure(collectives.barrier)
+        text = failure(gather if repeated else collectives.barrier)
     else:
         collectives.barrier(group=[1, 0])
-        text = failure(collectives.all_gather, ones(3_000_000))
+        text = failure(gather)
     collectives.barrier(group=[1, 0])
     return text
 
 
-def test_ctrl_c_interrupts_a_wait_and_the_peer_is_told(monkeypatch):
+@pytest.mark.parametrize("repeated", [False, True])
+def test_ctrl_c_interrupts_a_wait_and_the_peer_is_told(repeated, monkeypatch):
     monkeypatch.setenv("SHARDWISE_SINGLE_COPY", "1")
-    own, peers = sw.launch(interrupted)
+    own, peers = sw.launch(interrupted, (repeated,))
     assert "can no longer be used" in own and "KeyboardInterrupt" in own
     assert "rank 0 has given up on this group (KeyboardInterrupt)" in peers

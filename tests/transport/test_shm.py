@@ -2,6 +2,7 @@
 
 import os
 import resource
+import time
 
 import pytest
 import torch
@@ -119,6 +120,10 @@ def repeats(rank):
     assert group.try_all_gather(x, out)
     group.remember(key, x, out)
     assert group.repeat(key, x + 1, out) and out.tolist() == [1, 1, 2, 2]
+    time.sleep(0.05 * rank)  # longer than a call waits in C
+    assert group.repeat(key, x + 2, out) and out.tolist() == [2, 2, 3, 3]
+    with sw.record():
+        assert group.repeat(key, x, out) is None
     assert group.repeat(key, x.int(), out.int()) is None and group.repeat([key], x, out) is None
     assert (group.try_all_gather(torch.ones(3), None) if rank else group.repeat(key, x, out)) is False
 

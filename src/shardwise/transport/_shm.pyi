@@ -1,7 +1,9 @@
 """The C core. Ranks are counted within the host, and a status is a `Status` of csrc/operation.h."""
 
 from mmap import mmap
-from typing import Any, Literal, NewType
+from typing import NewType
+
+from shardwise.transport.shm import ShmChannel
 
 Endpoint = NewType("Endpoint", object)
 Operation = NewType("Operation", object)
@@ -34,12 +36,10 @@ def start(
 ) -> Operation | None:
     """Posts an operation and waits up to `seconds`. None if it is done and has no result. Dropping it cancels it."""
 
-def repeat(
-    endpoint: Endpoint, known: dict, key: object, x: object, out: object, tag: int, seconds: float, /
-) -> Literal[True] | tuple[Any, Operation] | None:
-    """`start` for the (plan, description, anything) that `known` holds under `plain_signature` of csrc/inspect.h.
+def repeat(channel: ShmChannel, key: object, x: object, out: object, /) -> bool | None:
+    """`Channel.repeat`, for the plans that the channel knows under `plain_signature` of csrc/inspect.h.
 
-    None if there is none, True if the operation is done, or else that third item and the operation.
+    It reads the channel's `repeating` and `broken`, counts in `calls`, and leaves a longer wait to its `pending`.
     """
 
 def wait(operation: Operation, seconds: float, overdue: bool, /) -> int:

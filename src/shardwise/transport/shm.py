@@ -5,6 +5,7 @@ import os
 import struct
 import threading
 import time
+import types
 from collections.abc import Callable, Mapping
 
 from torch import Tensor
@@ -78,9 +79,12 @@ class ShmChannel(Channel):
     def __init__(self, endpoint: Endpoint, route: Route, timeout: float) -> None:
         super().__init__(endpoint, route, timeout)
         self.endpoint = endpoint
-        self._core, self._logs = endpoint.core, endpoint.logs
+        self._core = endpoint.core
         self._known: dict[tuple, tuple[bytes, bytes, Plan]] = {}
         self._peers = [endpoint.segment.places[rank] for rank in route.ranks]
+        # The core reads these by place, and also calls `pending` and the result's `guessed_right`.
+        self.repeating = endpoint.core, self._known, endpoint.logs, _FIRST_WAIT
+        self.repeat = types.MethodType(_shm.repeat, self)  # type: ignore[method-assign]
 
     def start(self, plan: Plan, operands: tuple, tag: int = 0) -> Pending | None:
         pending = self._post(plan, operands, tag, 0.0)
@@ -108,20 +112,10 @@ class ShmChannel(Channel):
         except BaseException as error:  # a signal's handler raised, perhaps in the middle of the call
             self.give_up(type(error).__name__)
             raise
-        return None if operation is None else ShmPending(self, plan, tag, operation)
+        return None if operation is None else self.pending(plan, tag, operation)
 
-    def repeat(self, key: object, x: object, out: object) -> bool | None:
-        if self._logs or self.broken:
-            return None
-        try:
-            started = _shm.repeat(self._core, self._known, key, x, out, self.calls + 1, _FIRST_WAIT)
-            if started is None:
-                return None
-            self.calls += 1
-        except BaseException as error:
-            self.give_up(type(error).__name__)
-            raise
-        return started is True or not ShmPending(self, started[0], self.calls, started[1]).finish().guessed_wrong
+    def pending(self, plan: Plan, number: int, operation: "_shm.Operation") -> "ShmPending":
+        return ShmPending(self, plan, number, operation)
 
     def remember(self, key: object, x: Tensor, out: Tensor, plan: Plan) -> None:
         if len(self._known) >= _MOST_KNOWN:
@@ -139,6 +133,9 @@ class ShmPending(Pending):
         super().__init__(channel, plan, number)
         self._endpoint = channel.endpoint
         self._operation = operation
+
+    def guessed_right(self) -> bool:
+        return not self.finish().guessed_wrong
 
     def poll(self) -> bool:
         return self._settle(_shm.status(self._operation))

@@ -199,34 +199,74 @@ static PyObject *py_start(PyObject *module, PyObject *args) {
     return op ? launch(attachment, op, seconds, args, Py_None) : NULL;
 }
 
-/* It takes its arguments in place, since packing and parsing them would be a twentieth of a small call. */
-static PyObject *py_repeat(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    if (count != 7)
-        return PyErr_Format(PyExc_TypeError, "repeat takes 7 arguments, not %zd.", count);
+/* Repeating a call. One more Python frame would be a fifteenth of a small call, so this works on the ShmChannel itself. */
+
+static struct {
+    PyObject *broken, *calls, *repeating;
+} channel_names;
+
+/* Gives the call's number, or 0 with an exception set. */
+static long long count_call(PyObject *channel) {
+    PyObject *before = PyObject_GetAttr(channel, channel_names.calls);
+    long long number = before ? PyLong_AsLongLong(before) + 1 : 0;
+    PyObject *after = number ? PyLong_FromLongLong(number) : NULL;
+    bool counted = after && PyObject_SetAttr(channel, channel_names.calls, after) == 0;
+    Py_XDECREF(before);
+    Py_XDECREF(after);
+    return counted ? number : 0;
+}
+
+/* For an exception, such as a signal handler's, that came between counting a call and waiting for it. */
+static PyObject *give_up(PyObject *channel) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    Py_XDECREF(PyObject_CallMethod(channel, "give_up", "N", PyType_GetName((PyTypeObject *)type)));
+    PyErr_Restore(type, value, traceback);
+    return NULL;
+}
+
+/* `entry` is (the plan's words, its description, the plan). */
+static PyObject *run_known(PyObject *channel, PyObject *core, PyObject *entry, PyObject *x, PyObject *out,
+                           char *addresses[2], double seconds) {
     Attachment *attachment;
-    PyObject *known = args[1], *key = args[2], *x = args[3], *out = args[4];
-    long long tag = PyLong_AsLongLong(args[5]);
-    double seconds = PyFloat_AsDouble(args[6]);
-    if (PyErr_Occurred() || !as_attachment(args[0], &attachment))
+    long long tag = as_attachment(core, &attachment) ? count_call(channel) : 0;
+    PyObject *owners = tag ? PyTuple_Pack(3, core, x, out) : NULL;
+    Operation *op = owners ? prepare(PyTuple_GetItem(entry, 0), PyTuple_GetItem(entry, 1), tag, 2) : NULL;
+    if (op)
+        memcpy(op->tensors, addresses, 2 * sizeof(char *));
+    PyObject *started = op ? launch(attachment, op, seconds, owners, entry) : NULL;
+    Py_XDECREF(owners);
+    if (started == Py_None) {
+        Py_DECREF(started);
+        Py_RETURN_TRUE;
+    }
+    PyObject *pending =
+        started ? PyObject_CallMethod(channel, "pending", "OLN", PyTuple_GetItem(entry, 2), tag, started) : NULL;
+    if (!pending)
+        return give_up(channel);
+    PyObject *result = PyObject_CallMethod(pending, "guessed_right", NULL);
+    Py_DECREF(pending);
+    return result;
+}
+
+static PyObject *py_repeat(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 4)
+        return PyErr_Format(PyExc_TypeError, "repeat takes 4 arguments, not %zd.", count);
+    PyObject *channel = args[0], *key = args[1], *x = args[2], *out = args[3];
+    PyObject *broken = PyObject_GetAttr(channel, channel_names.broken);
+    PyObject *state = broken ? PyObject_GetAttr(channel, channel_names.repeating) : NULL;
+    Py_XDECREF(broken);
+    if (!state)
         return NULL;
+    PyObject *core = PyTuple_GetItem(state, 0), *known = PyTuple_GetItem(state, 1), *logs = PyTuple_GetItem(state, 2);
     char *addresses[2];
-    PyObject *signature = plain_signature(key, x, out, addresses);
+    PyObject *signature = broken == Py_None && !PyList_Size(logs) ? plain_signature(key, x, out, addresses) : NULL;
     PyObject *entry = signature ? Py_XNewRef(PyDict_GetItem(known, signature)) : NULL; /* an unhashable key is a miss */
     Py_XDECREF(signature);
-    if (!entry)
-        Py_RETURN_NONE;
-    Operation *op = prepare(PyTuple_GetItem(entry, 0), PyTuple_GetItem(entry, 1), tag, 2);
-    if (op)
-        memcpy(op->tensors, addresses, sizeof addresses);
-    PyObject *owners = op ? PyTuple_Pack(3, args[0], x, out) : NULL;
-    if (op && !owners)
-        operation_free(op);
-    PyObject *started = owners ? launch(attachment, op, seconds, owners, entry) : NULL, *result = NULL;
-    if (started)
-        result = started == Py_None ? Py_NewRef(Py_True) : PyTuple_Pack(2, PyTuple_GetItem(entry, 2), started);
-    Py_XDECREF(started);
-    Py_XDECREF(owners);
-    Py_DECREF(entry);
+    double seconds = PyFloat_AsDouble(PyTuple_GetItem(state, 3));
+    PyObject *result = entry ? run_known(channel, core, entry, x, out, addresses, seconds) : Py_NewRef(Py_None);
+    Py_XDECREF(entry);
+    Py_DECREF(state);
     return result;
 }
 
@@ -336,5 +376,8 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_shm", .m_siz
 
 PyMODINIT_FUNC PyInit__shm(void) {
     pthread_atfork(NULL, NULL, count_fork);
-    return prepare_inspection() ? PyModule_Create(&definition) : NULL;
+    bool named = (channel_names.broken = PyUnicode_InternFromString("broken")) &&
+                 (channel_names.calls = PyUnicode_InternFromString("calls")) &&
+                 (channel_names.repeating = PyUnicode_InternFromString("repeating"));
+    return named && prepare_inspection() ? PyModule_Create(&definition) : NULL;
 }
