@@ -49,7 +49,9 @@ def reductions(rank, size):
 
 def sparse(rank, size):
     x = torch.sparse_coo_tensor([[rank, 4, 4]], values(rank, 3, 2), (6, 2), check_invariants=True)
-    dist.all_reduce(x)
+    with sw.record() as log:
+        dist.all_reduce(x)
+    assert [event.op for event in log] == ["all_reduce"] * (dist.get_backend() == "shardwise")
     return x.to_dense()
 
 

@@ -86,9 +86,11 @@ class ProcessGroup(ProcessGroupBase):
     def _sparse_allreduce(self, tensor: Tensor, op: str) -> Work:
         if op != "sum":
             raise ValueError(f"Sparse tensors can only be summed, so all_reduce cannot take their {op}.")
-        data, index = pack_sparse(tensor), self._route.index
+        start, data, index = time.perf_counter(), pack_sparse(tensor), self._route.index
         note = f"a sparse {tensor.dtype}{list(tensor.shape)} of {tensor.sparse_dim()} sparse dims"
-        pending = self._channel.start(plans.exchange(self._route, len(data), "all_reduce", note), (data,))
+        plan = plans.exchange(self._route, len(data), "all_reduce", note)
+        pending = self._channel.start(plan, (data,))
+        self._log(plan, start)
 
         def finish() -> None:
             assert pending is not None
@@ -234,6 +236,11 @@ class ProcessGroup(ProcessGroupBase):
             raise ValueError(f"The {role} is {index}, but this group's ranks count from 0 to {self._route.size - 1}.")
         return index
 
+    def _log(self, plan: Plan, start: float) -> None:
+        for events in self._logs:
+            name = plan.call.name if plan.kind == "collective" else plan.kind
+            events.append(Event(name, plan.nbytes, self._channel.transport, time.perf_counter() - start, start))
+
     def _repeat(self, key: object, x: Tensor, out: Tensor, opts: Any) -> Work | None:
         """The short way, for a call like one that `_launch` has made under `key`."""
         if self._job is None or getattr(opts, "asyncOp", True) or not self._channel.repeat(key, x, out):
@@ -263,9 +270,7 @@ class ProcessGroup(ProcessGroupBase):
         pending = begin(plan, operands, tag)
         if key is not None and then is None:
             self._channel.remember(key, operands[0], operands[1], plan)
-        for events in self._logs:
-            name = plan.call.name if plan.kind == "collective" else plan.kind
-            events.append(Event(name, plan.nbytes, self._channel.transport, time.perf_counter() - start, start))
+        self._log(plan, start)
 
         def finish() -> None:
             for step in filter(None, (write_back, then)):
