@@ -25,6 +25,7 @@ KIB, MIB = 1 << 10, 1 << 20
 SIZES = (KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB)
 NAMES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 ROUNDS = 11
+MOST_CALLS = 200  # in a turn; its first two find the caches cold, and together take as long as nine small calls
 
 
 def operands(name, nbytes, dtype):
@@ -70,7 +71,7 @@ def compare(name, nbytes, peer, dtype, gloo):
     larger = max(x, out, key=len)
     spare = torch.zeros_like(larger)
     contenders["copy"] = lambda: spare.copy_(larger)
-    seconds = alternating(contenders, ROUNDS, calls=max(1, min(40 if peer == "Gloo" else 200, 32 * MIB // nbytes)))
+    seconds = alternating(contenders, ROUNDS, calls=max(1, min(MOST_CALLS, 32 * MIB // nbytes)))
     return row(name, nbytes, dtype, peer, seconds)
 
 
