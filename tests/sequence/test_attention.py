@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -124,10 +125,29 @@ def test_ulysses_moves_only_queries_keys_values_and_the_output():
             output.to_local().sum().backward()
         assert output.placements == (TOKENS,)
         for log in (forward, backward):
-            assert {call.op for call in log} == {"all_to_all"}
-            assert sum(call.nbytes for call in log) == sum(each.to_local().nbytes for each in (q, k, v, output))
+            assert [call.op for call in log] == ["all_to_all"] * 2
+            assert 2 * sum(call.nbytes for call in log) == sum(each.to_local().nbytes for each in (q, k, v, output))
 
     sw.simulate(run, ranks=2)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("trained", [(0,), (1,), (2,), (0, 2)])
+def test_some_of_queries_keys_and_values_are_frozen(method, trained):
+    def partly_frozen(*inputs):
+        inputs = [each if place in trained else each.detach() for place, each in enumerate(inputs)]
+        return attending(method, causal=True)(*inputs)
+
+    assert_matches(partly_frozen, operands(2, 4, 2, 7, 7), [TOKENS] * 3, (3,))
+
+
+def test_second_derivatives_pass_the_exchange():
+    def slope(q, k, v):
+        with sdpa_kernel(SDPBackend.MATH):
+            output = attention(q, k, v, is_causal=True, method="ulysses")
+        return torch.autograd.grad(output.square().sum(), (q, k, v), create_graph=True)
+
+    assert_matches(slope, operands(queries=5, keys=5), [TOKENS] * 3, (2,))
 
 
 class Shapes(TorchDispatchMode):

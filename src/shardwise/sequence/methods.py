@@ -11,11 +11,11 @@ from torch.nn import functional
 from shardwise._torch.tensors import current_backward
 from shardwise.mesh import DeviceMesh
 from shardwise.runtime.world import current
+from shardwise.sequence.regrouping import regrouped
 from shardwise.sequence.ring import attend_round
 from shardwise.sequence.shares import Shares, plan_shares
 from shardwise.tensor.attending import Pieces, attend
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.moves import Exchange
 from shardwise.tensor.redistribute import exchanged
 from shardwise.tensor.rules.attention import HEADS, TOKENS, Arrangement, attend_sharded, register_attention
 
@@ -80,24 +80,18 @@ def _across(pieces: Pieces, where: Arrangement, method: str | None = None) -> Te
     if 0 in pieces.query.shape[:TOKENS]:  # no rows or heads, and then none on the other ranks along the length either
         return pieces.zeros()
     shares = plan_shares(where, method or _method_in_force(where.query.mesh), pieces.key.shape[HEADS], pieces.causal)
+    query, key, value = regrouped(pieces[:3], (shares.query, shares.key, shares.value))
     share = Pieces(
-        _regrouped(pieces.query, shares.query),
-        _regrouped(pieces.key, shares.key),
-        _regrouped(pieces.value, shares.value),
+        query,
+        key,
+        value,
         None if pieces.mask is None else _mask_share(pieces.mask, where, shares),
         pieces.causal,
         pieces.scale,
         pieces.dropout and pieces.dropout.of_heads(shares.heads),
     ).serving(shares.key_heads)
     output = attend(share) if shares.ring.group.size == 1 else attend_round(share, shares.ring)
-    return _regrouped(output, shares.output)
-
-
-def _regrouped(piece: Tensor, step: Exchange | None) -> Tensor:
-    """Models keep tokens before heads in memory, so exchanging in that order spares them a copy."""
-    if step is None:
-        return piece
-    return exchanged(piece.transpose(HEADS, TOKENS), step, piece.device).transpose(HEADS, TOKENS)
+    return regrouped([output], [shares.output])[0]
 
 
 def _mask_share(mask: Tensor, where: Arrangement, shares: Shares) -> Tensor:
