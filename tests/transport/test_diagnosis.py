@@ -151,15 +151,17 @@ def test_a_slow_peer_costs_nothing_and_a_stopped_one_is_named(tmp_path):
 
 def interrupted(rank, repeated):
     """Rank 0 has lent its tensor by then, and rank 1 must not take what is left of it."""
-    gather = functools.partial(collectives.all_gather, ones(2_000_000), out=ones(4_000_000) if repeated else None)
+    out = ones(2_000_000) if repeated else None
+    gather = functools.partial(collectives.all_gather, ones(1_000_000), out=out)
     if repeated:  # and the signal comes just as the core hands the wait to Python
         gather()
+        out.zero_()
         if rank == 0:
-            current().everyone.channel.pending = lambda *_: time.sleep(10)
+            current().everyone.channel.finish_repeat = lambda *held: time.sleep(10)
     if rank == 0:
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.3)
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt) as _kept:  # its traceback holds the call for as long as a handler would
             gather()
         collectives.barrier(group=[1, 0])
         text = failure(gather if repeated else collectives.barrier)
@@ -167,6 +169,7 @@ def interrupted(rank, repeated):
         collectives.barrier(group=[1, 0])
         text = failure(gather)
     collectives.barrier(group=[1, 0])
+    assert not (repeated and rank == 0 and out.any())
     return text
 
 

@@ -39,14 +39,16 @@ def start(
 def repeat(channel: ShmChannel, key: object, x: object, out: object, /) -> bool | None:
     """`Channel.repeat`, for the plans that the channel knows under `plain_signature` of csrc/inspect.h.
 
-    It reads the channel's `repeating` and `broken`, counts in `calls`, and leaves a longer wait to its `pending`.
+    It reads the channel's `repeating` and `broken`, counts in `calls`, and leaves a longer wait to its `finish_repeat`.
     """
 
 def wait(operation: Operation, seconds: float, overdue: bool, /) -> int:
     """Gives the status after up to `seconds`. An overdue wait makes room for senders, whatever memory that takes."""
 
 def status(operation: Operation, tell_courier: bool = False, /) -> int: ...
-def cancel(operation: Operation, /) -> int: ...
+def cancel(operation: Operation, /) -> bool:
+    """Tells whether the operation was still under way."""
+
 def waits(operation: Operation, /) -> tuple[bytes, bytes, int, bool, bytes]:
     """Bit sets of the ranks that are absent and behind, a mark of progress, whether slots ran out, and the line."""
 

@@ -82,9 +82,7 @@ class ShmChannel(Channel):
         self._core = endpoint.core
         self._known: dict[tuple, tuple[bytes, bytes, Plan]] = {}
         self._peers = [endpoint.segment.places[rank] for rank in route.ranks]
-        # The core reads these by place, and also calls `pending` and the result's `guessed_right`.
-        self.repeating = endpoint.core, self._known, endpoint.logs, _FIRST_WAIT
-        self.repeat = types.MethodType(_shm.repeat, self)  # type: ignore[method-assign]
+        self.repeating = endpoint.core, self._known, endpoint.logs, _FIRST_WAIT  # the core reads these by place
 
     def start(self, plan: Plan, operands: tuple, tag: int = 0) -> Pending | None:
         pending = self._post(plan, operands, tag, 0.0)
@@ -93,10 +91,10 @@ class ShmChannel(Channel):
         return pending
 
     def run(self, plan: Plan, operands: tuple, tag: int = 0) -> Pending | None:
-        pending = self._post(plan, operands, tag, _FIRST_WAIT)
-        return pending and pending.finish()
+        return self._post(plan, operands, tag, _FIRST_WAIT)
 
-    def _post(self, plan: Plan, operands: tuple, tag: int, seconds: float) -> "ShmPending | None":
+    def _post(self, plan: Plan, operands: tuple, tag: int, seconds: float) -> Pending | None:
+        """With `seconds` for the core's own wait, it waits for the end of the call."""
         if self.broken:
             raise self.refusal()
         if not plan.words:
@@ -104,18 +102,25 @@ class ShmChannel(Channel):
         collective = plan.kind == "collective"
         if collective:
             tag = self.calls = self.calls + 1
+        operation = None
         try:
             operation = _shm.start(self._core, plan.words, plan.description, tag, operands, seconds)
-        except (TypeError, ValueError):  # the operands were refused, and nothing was sent
-            self.calls -= collective
+            pending = None if operation is None else ShmPending(self, plan, tag, operation)
+            return pending.finish() if pending and seconds else pending
+        except BaseException as error:
+            if operation is None and isinstance(error, TypeError | ValueError):  # the core refused, and sent nothing
+                self.calls -= collective
+            elif operation is None or _shm.cancel(operation):  # a signal's handler raised in the middle of the call
+                self.give_up(type(error).__name__)
             raise
-        except BaseException as error:  # a signal's handler raised, perhaps in the middle of the call
-            self.give_up(type(error).__name__)
-            raise
-        return None if operation is None else self.pending(plan, tag, operation)
 
-    def pending(self, plan: Plan, number: int, operation: "_shm.Operation") -> "ShmPending":
-        return ShmPending(self, plan, number, operation)
+    @property
+    def repeat(self) -> Callable[[object, object, object], bool | None]:
+        """Callers keep this, and so reach the core without a Python frame."""
+        return types.MethodType(_shm.repeat, self)
+
+    def finish_repeat(self, plan: Plan, number: int, operation: "_shm.Operation") -> bool:
+        return not ShmPending(self, plan, number, operation).finish().guessed_wrong
 
     def remember(self, key: object, x: Tensor, out: Tensor, plan: Plan) -> None:
         if len(self._known) >= _MOST_KNOWN:
@@ -133,9 +138,6 @@ class ShmPending(Pending):
         super().__init__(channel, plan, number)
         self._endpoint = channel.endpoint
         self._operation = operation
-
-    def guessed_right(self) -> bool:
-        return not self.finish().guessed_wrong
 
     def poll(self) -> bool:
         return self._settle(_shm.status(self._operation))

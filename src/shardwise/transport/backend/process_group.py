@@ -45,7 +45,7 @@ class ProcessGroup(ProcessGroupBase):
         self._job: Job | None = job
         self._logs = job.logs if len(ranks) > 1 else []
         self._channel = job.channel(ranks, job.name_for(f"backend/{name}"), timeout.total_seconds())
-        self._route = self._channel.route
+        self._route, self._repeat_on_channel = self._channel.route, self._channel.repeat
         job.users += 1
 
     def getBackendName(self) -> str:
@@ -243,7 +243,7 @@ class ProcessGroup(ProcessGroupBase):
 
     def _repeat(self, key: object, x: Tensor, out: Tensor, opts: Any) -> Work | None:
         """The short way, for a call like one that `_launch` has made under `key`."""
-        if self._job is None or getattr(opts, "asyncOp", True) or not self._channel.repeat(key, x, out):
+        if self._job is None or getattr(opts, "asyncOp", True) or not self._repeat_on_channel(key, x, out):
             return None
         work = Done()
         work._results = (out,)

@@ -138,12 +138,13 @@ static Operation *prepare(PyObject *words, PyObject *description, int64_t tag, P
     return op;
 }
 
-static Status cancel(Endpoint *endpoint, Operation *op) {
+/* Whether it was still under way. */
+static bool cancel(Endpoint *endpoint, Operation *op) {
     pthread_mutex_lock(&endpoint->lock);
+    bool under_way = op->status == UNDER_WAY;
     operation_cancel(endpoint, op);
-    Status status = op->status;
     pthread_mutex_unlock(&endpoint->lock);
-    return status;
+    return under_way;
 }
 
 /* An operation that nobody holds any more must not go on writing. */
@@ -216,13 +217,15 @@ static long long count_call(PyObject *channel) {
     return counted ? number : 0;
 }
 
-/* For an exception, such as a signal handler's, that came between counting a call and waiting for it. */
-static PyObject *give_up(PyObject *channel) {
+/* An exception, such as a signal handler's, must not leave a call half made and running. Its traceback may hold the
+ * operation for long, while the caller reuses the tensors. `started` is NULL if the call never began. */
+static void abandon(PyObject *channel, PyObject *started) {
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    Py_XDECREF(PyObject_CallMethod(channel, "give_up", "N", PyType_GetName((PyTypeObject *)type)));
+    Handle *handle = started ? PyCapsule_GetPointer(started, "operation") : NULL;
+    if (!handle || cancel(&handle->attachment->endpoint, handle->op))
+        Py_XDECREF(PyObject_CallMethod(channel, "give_up", "N", PyType_GetName((PyTypeObject *)type)));
     PyErr_Restore(type, value, traceback);
-    return NULL;
 }
 
 /* `entry` is (the plan's words, its description, the plan). */
@@ -240,12 +243,11 @@ static PyObject *run_known(PyObject *channel, PyObject *core, PyObject *entry, P
         Py_DECREF(started);
         Py_RETURN_TRUE;
     }
-    PyObject *pending =
-        started ? PyObject_CallMethod(channel, "pending", "OLN", PyTuple_GetItem(entry, 2), tag, started) : NULL;
-    if (!pending)
-        return give_up(channel);
-    PyObject *result = PyObject_CallMethod(pending, "guessed_right", NULL);
-    Py_DECREF(pending);
+    PyObject *plan = PyTuple_GetItem(entry, 2);
+    PyObject *result = started ? PyObject_CallMethod(channel, "finish_repeat", "OLO", plan, tag, started) : NULL;
+    if (!result)
+        abandon(channel, started);
+    Py_XDECREF(started);
     return result;
 }
 
@@ -305,7 +307,7 @@ static PyObject *py_cancel(PyObject *module, PyObject *capsule) {
     Handle *handle;
     if (!as_handle(capsule, &handle))
         return NULL;
-    return PyLong_FromLong(cancel(&handle->attachment->endpoint, handle->op));
+    return PyBool_FromLong(cancel(&handle->attachment->endpoint, handle->op));
 }
 
 static PyObject *py_waits(PyObject *module, PyObject *capsule) {
