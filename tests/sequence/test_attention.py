@@ -1,3 +1,4 @@
+import functools
 import math
 import random
 
@@ -7,6 +8,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise.sequence import attention, ring
@@ -139,6 +141,13 @@ def test_some_of_queries_keys_and_values_are_frozen(method, trained):
         return attending(method, causal=True)(*inputs)
 
     assert_matches(partly_frozen, operands(2, 4, 2, 7, 7), [TOKENS] * 3, (3,))
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("heads", "length"), [(1, 6), (4, 1)])
+def test_a_rank_without_work_recomputes_with_the_others(method, heads, length):
+    recomputed = functools.partial(checkpoint, attending(method, causal=True), use_reentrant=False)
+    assert_matches(recomputed, operands(2, heads, heads, length, length), [TOKENS] * 3, (2,))
 
 
 def test_second_derivatives_pass_the_exchange():

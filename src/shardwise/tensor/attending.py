@@ -55,7 +55,9 @@ class Pieces(NamedTuple):
 
     def zeros(self) -> Tensor:
         """The result where there is nothing to work out. Backward still reaches every operand, as on other ranks."""
-        return connected(self.query.new_zeros((*self.query.shape[:-1], self.value.shape[-1])), self[:4])
+        zeros = connected(self.query.new_zeros((*self.query.shape[:-1], self.value.shape[-1])), self[:4])
+        # The product saves a tensor, as attention does, so checkpointing recomputes here where the other ranks do.
+        return zeros * zeros.new_ones(())
 
 
 def attend(pieces: Pieces) -> Tensor:
