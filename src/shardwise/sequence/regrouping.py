@@ -69,7 +69,8 @@ def _swap(pieces: Sequence[Tensor], steps: Sequence[Exchange]) -> dict[tuple[int
                 received.shares[member, place] = piece[part.where]
             elif part is not None:
                 sent.shares[member, place].copy_(piece[part.where])
-    group.all_to_all(sent.flat, received.flat, sent.counts, received.counts, "; ".join([step.note for step in steps]))
+    note = ", ".join([step.note for step in steps])
+    group.all_to_all(sent.flat, received.flat, sent.counts, received.counts, note)
     return received.shares
 
 

@@ -67,24 +67,27 @@ def plan_shares(where: Arrangement, method: str, key_heads: int, causal: bool) -
         return [layout.spans(member)[TOKENS] for member in members]
 
     def exchange(name: str, held: list[Region], wanted: list[Region]) -> Exchange | None:
-        return None if held == wanted else plan_regrouping(group, held, wanted, f"attention by {method}: {name}")
+        return None if held == wanted else plan_regrouping(group, held, wanted, f"{method} attention's {name}")
 
-    def regrouping(layout: Layout, count: int, tokens: list[Spans], runs: list[tuple[int, int]]) -> Exchange | None:
+    def regrouping(
+        name: str, layout: Layout, count: int, tokens: list[Spans], runs: list[tuple[int, int]]
+    ) -> Exchange | None:
         last = _all(layout.shape[-1])
         held = [(*rows, spans, _all(count), last) for spans in held_by(layout)]
-        return exchange(str(layout), held, [(*rows, spans, joined([run]), last) for spans in tokens for run in runs])
+        wanted = [(*rows, spans, joined([run]), last) for spans in tokens for run in runs]
+        return exchange(f"{name} {layout}", held, wanted)
 
     queries, keys = (_by_place(held_by(layout), width, triangular) for layout in (where.query, where.key))
     mask = None
     if where.mask is not None and where.mask.axes(TOKENS, -1):
         mask = exchange(f"mask {where.mask}", *_mask_regions(where.mask, members, queries, head_runs))
-    output = regrouping(where.computed, heads, queries, head_runs)
+    output = regrouping("output", where.computed, heads, queries, head_runs)
     place, share = divmod(group.index, width)
     own = range(*head_runs[share])
     return Shares(
-        regrouping(where.query, heads, queries, head_runs),
-        regrouping(where.key, key_heads, keys, key_runs),
-        regrouping(where.value, key_heads, keys, key_runs),
+        regrouping("q", where.query, heads, queries, head_runs),
+        regrouping("k", where.key, key_heads, keys, key_runs),
+        regrouping("v", where.value, key_heads, keys, key_runs),
         output and output.transposed(),
         mask,
         slice(own.start, own.stop),
