@@ -62,12 +62,15 @@ def compare(name, nbytes, peer, dtype, gloo):
         contenders = {"ours": through_torch(name, x, out, None), "peer": through_torch(name, x, out, gloo)}
     else:
         contenders = {"ours": through_collectives(name, x, out), "peer": through_mpi(name, x, out)}
-    results = []
-    for call in contenders.values():
+
+    def result_of(call):
         out.copy_(x) if (peer, name) == ("Gloo", "all_reduce") else out.zero_()
         call()
-        results.append(out.clone())
-    assert torch.equal(*results), f"{name} of {nbytes} bytes differs from {peer}'s"
+        return out.clone()
+
+    expected = result_of(contenders["peer"])
+    for _ in range(2):  # a repeat, as in the timed turns, takes a shorter way than a first call
+        assert torch.equal(result_of(contenders["ours"]), expected), f"{name} of {nbytes} bytes differs from {peer}'s"
     larger = max(x, out, key=len)
     spare = torch.zeros_like(larger)
     contenders["copy"] = lambda: spare.copy_(larger)
