@@ -9,7 +9,7 @@
 #include "walk.h"
 
 enum {
-    LEAST_SPAN = 24 << 10, /* on average; below it a system call and a reply cost more than the second copy */
+    LEAST_SPAN = 96 << 10, /* on average; below it a system call and a reply cost more than the second copy */
     MOST_SPANS = 512,
     FETCH_BYTES = 1 << 20,
 };
