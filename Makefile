@@ -46,6 +46,8 @@ test-latest-torch:
 
 $(READY): pyproject.toml setup.py $(wildcard src/shardwise/*/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q "torch==$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install -q --no-compile "torch==$(TORCH)" -e ".[dev]"
+	# pip would compile on one core. Some packages hold files for other Pythons, which fail here and are never imported.
+	$(BIN)/python -m compileall -qq -j 0 -x "/tests/" $(VENV)/lib || true
 	$(BIN)/python -m compileall -q src
 	touch $@
