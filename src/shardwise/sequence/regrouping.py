@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardwise.tensor.layout import contiguous_strides
 from shardwise.tensor.moves import Exchange, Side
+from shardwise.tensor.redistribute import land
 from shardwise.tensor.rules.attention import HEADS, TOKENS
 
 
@@ -50,10 +51,8 @@ def _exchange(pieces: Sequence[Tensor], steps: Sequence[Exchange]) -> list[Tenso
     for place, (_, _, _, target, _) in enumerate(steps):
         results.append(result := (pieces[0].new_empty if target.exact else pieces[0].new_zeros)(target.shape))
         for member, part in enumerate(target.parts):
-            if part is not None and target.exact:
-                result[part.where] = arrived[member, place]
-            elif part is not None:
-                result[part.where] += arrived[member, place]
+            if part is not None:
+                land(arrived[member, place], result, part, target)
     return results
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.collectives.operands import dense
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.moves import Exchange, Once, Side, Sum, Take, plan_move
+from shardwise.tensor.moves import Exchange, Once, Part, Side, Sum, Take, plan_move
 
 
 def move(piece: Tensor, source: Layout, target: Layout) -> Tensor:
@@ -122,11 +122,17 @@ def _exchange(piece: Tensor, step: Exchange, device: torch.device) -> Tensor:
         if direct:
             return result
     for part, share in zip(target.parts, received.split_with_sizes(target.counts), strict=True):
-        if part is not None and target.exact:
-            result[part.where] = share.view(part.shape)
-        elif part is not None:
-            result[part.where] += share.view(part.shape)
+        if part is not None:
+            land(share.view(part.shape), result, part, target)
     return result
+
+
+def land(share: Tensor, result: Tensor, part: Part, side: Side) -> None:
+    """Puts an arrived share in its place. Where the side's parts may overlap, `result` began as zeros."""
+    if side.exact:
+        result[part.where] = share
+    else:
+        result[part.where] += share
 
 
 def _pack(piece: Tensor, side: Side, like: Tensor) -> Tensor:
