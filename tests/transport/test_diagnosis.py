@@ -150,9 +150,9 @@ def test_a_slow_peer_costs_nothing_and_a_stopped_one_is_named(tmp_path):
 
 
 def interrupted(rank, repeated):
-    """Rank 0 has lent its tensor by then, and rank 1 must not take what is left of it."""
+    """Rank 0 has lent its tensor by then, or sent a part of the longer one. Rank 1 must not take what is left."""
     out = ones(2_000_000) if repeated else None
-    gather = functools.partial(collectives.all_gather, ones(1_000_000), out=out)
+    gather = functools.partial(collectives.all_gather, ones(1_000_000 if repeated else 3_000_000), out=out)
     if repeated:  # and the signal comes just as the core hands the wait to Python
         gather()
         out.zero_()
