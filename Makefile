@@ -44,7 +44,7 @@ test-install:
 test-latest-torch:
 	$(MAKE) test TORCH=2.14.1 VENV=.venv-latest
 
-$(READY): pyproject.toml setup.py $(wildcard src/shardwise/*/csrc/*)
+$(READY): pyproject.toml setup.py $(wildcard src/shardwise/*/csrc/* src/shardwise/*/*/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q --no-compile "torch==$(TORCH)" -e ".[dev]"
 	# pip would compile on one core. Some packages hold files for other Pythons, which fail here and are never imported.

@@ -18,7 +18,7 @@ def core(name: str, folder: str) -> Extension:
 
 
 cores = [
-    core("shardwise.transport._shm", "src/shardwise/transport/csrc"),
+    core("shardwise.transport._shm", "src/shardwise/transport/shm/csrc"),
     core("shardwise.tensor._random", "src/shardwise/tensor/csrc"),
 ]
 setup(

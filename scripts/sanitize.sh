@@ -14,7 +14,7 @@ export PYTHONPATH=$copy OMP_NUM_THREADS=1 SHARDWISE_SINGLE_COPY=1
 build() {
     echo "== -fsanitize=$1"
     gcc -shared -fPIC -std=c11 -O1 -g -Wall -Werror -DPy_LIMITED_API=0x030B0000 -I"$include" \
-        -fsanitize="$1" -fno-sanitize-recover=all src/shardwise/transport/csrc/*.c \
+        -fsanitize="$1" -fno-sanitize-recover=all src/shardwise/transport/shm/csrc/*.c \
         -o "$copy/shardwise/transport/_shm.abi3.so"
     "$python" -c "from importlib.util import find_spec; assert find_spec('shardwise').origin.startswith('$copy')"
 }

@@ -19,8 +19,8 @@ from shardwise.runtime.world import current
 from shardwise.transport import plans
 from shardwise.transport.group import Fabric
 from shardwise.transport.planned import PlannedGroup
-from shardwise.transport.segment import Segment
-from shardwise.transport.shm import Endpoint, ShmChannel, core_bytes
+from shardwise.transport.shm.channel import Endpoint, ShmChannel, core_bytes
+from shardwise.transport.shm.segment import Segment
 
 LONGEST = 1 << 20
 GROWTH_ALLOWED_MIB = 8

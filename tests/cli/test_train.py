@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from shardwise.cli.batches import Batches
-from shardwise.cli.documents import TextFile
+from shardwise.cli.data.batches import Batches
+from shardwise.cli.data.documents import TextFile
 from tests.runtime.processes import Command, python
 
 SMALL = ("--batch-size", 5, "--seq-len", 24)

@@ -6,7 +6,7 @@ import torch
 import shardwise as sw
 from shardwise.pipelining import Schedule, make_schedule
 from shardwise.pipelining.executor import Executor, Message, closing_backwards, with_early_last_gradients
-from shardwise.pipelining.recipes import SCHEDULES
+from shardwise.pipelining.named_schedules import SCHEDULES
 from shardwise.runtime.world import current
 
 

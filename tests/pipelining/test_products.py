@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
-from shardwise.pipelining.backward import products_in, whole_backward
+from shardwise.pipelining.split_backward import products_in, whole_backward
 
 IDS = torch.tensor([[0, 3, 3], [1, 0, 2]])
 

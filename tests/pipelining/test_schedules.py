@@ -7,7 +7,7 @@ import pytest
 
 from shardwise.pipelining import Schedule, make_schedule
 from shardwise.pipelining import schedule as schedule_module
-from shardwise.pipelining.recipes import SCHEDULES
+from shardwise.pipelining.named_schedules import SCHEDULES
 from shardwise.pipelining.transfers import peer_stage, with_transfers
 
 # name: (idle time of a rank, peak microbatches) as published, with F, I and W each 1 long, for p ranks and m >= 2p.

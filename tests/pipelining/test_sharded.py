@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise.pipelining import pipeline
-from shardwise.pipelining.backward import input_pass, whole_backward
+from shardwise.pipelining.split_backward import input_pass, whole_backward
 from shardwise.tensor.dtensor import wrap
 from tests.pipelining.test_tracing import Skipping, rows
 

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise import Partial, Replicate, Shard
-from shardwise.tensor import leaves
+from shardwise.tensor import grad_reduction
 from tests.tensor.oracle import assert_matches, grid, placed, values, whole
 
 LAYOUTS = [
@@ -170,7 +170,7 @@ def test_leaves_are_summed_in_one_call_and_only_once_when_deferred():
     def body(rank):
         x = placed(X, grid(2), [Shard(0)]).detach()
         weights = [placed(W, grid(2), [Replicate()]) for _ in range(3)]
-        with sw.record() as log, leaves.deferred(weights):
+        with sw.record() as log, grad_reduction.deferred(weights):
             for _ in range(2):
                 (x @ weights[0] @ weights[1] @ weights[2]).backward(torch.ones_like(x))
             assert weights[0].grad.placements == (Partial(),)

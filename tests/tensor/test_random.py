@@ -4,7 +4,7 @@ from torch import distributions, nn
 from torch.nn import functional as F
 
 import shardwise as sw
-from shardwise.tensor import keys, noise
+from shardwise.tensor import rng
 from tests.tensor.oracle import grid, values
 
 CUTS = [
@@ -111,12 +111,12 @@ def test_the_c_core_runs_and_gives_the_bits_of_the_pytorch_form(monkeypatch):
     positions = [torch.tensor([0, 2]), torch.arange((1 << 32) - 50, (1 << 32) + 50)]  # across the carry
 
     def outcomes():
-        mask = noise.keep_mask_at((1 << 62) - 5, shape, positions, 0.3, torch.float32, "cpu")
+        mask = rng.keep_mask_at((1 << 62) - 5, shape, positions, 0.3, torch.float32, "cpu")
         return mask, sample(lambda x: x.normal_())
 
-    assert noise._core is not None
+    assert rng._core is not None
     fast = outcomes()
-    monkeypatch.setattr(noise, "_core", None)
+    monkeypatch.setattr(rng, "_core", None)
     assert all(map(torch.equal, fast, outcomes()))
 
 
@@ -125,7 +125,7 @@ def test_a_microbatch_draws_its_rows_of_the_whole_batch(arrange):
     def body(rank):
         def masked(rows):
             x = sw.ones(len(rows), 4, 6, device_mesh=sw.make_mesh(dp=2), placements=[sw.Shard(0)])
-            with keys.scope(lambda: 7, rows, 5):
+            with rng.scope(lambda: 7, rows, 5):
                 arrange(x).copy_(F.dropout(arrange(x)))
             return x.full_tensor()
 

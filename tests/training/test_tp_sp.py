@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardwise as sw
-from shardwise.training.plans import sequence_dims, tensor_plan
+from shardwise.training.tensor_parallel import sequence_dims, tensor_plan
 from tests import models
 from tests.tensor.oracle import values
 

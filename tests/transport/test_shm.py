@@ -10,7 +10,8 @@ import torch
 import shardwise as sw
 from shardwise import collectives
 from shardwise.runtime.world import current
-from shardwise.transport import arithmetic, encoding
+from shardwise.transport import arithmetic
+from shardwise.transport.shm import encoding
 from tests.runtime.processes import python, script
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128, torch.bool]

@@ -64,7 +64,7 @@ def may_need_whole_backward(kind: Any) -> bool:
     if not issubclass(kind, BackwardCFunction):
         return _resists(kind.__name__)
     module = kind._forward_cls.backward.__module__ or ""
-    return not module.startswith("shardwise.") or module == "shardwise.tensor.bridge"
+    return not module.startswith("shardwise.") or module == "shardwise.tensor.custom_functions"
 
 
 def _resists(name: str) -> bool:

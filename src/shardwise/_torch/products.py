@@ -72,7 +72,7 @@ def _is_unwatched(tensor: Tensor | None) -> bool:
 
 
 def takes_gradient_quietly(leaf: Tensor) -> bool:
-    """Whether adding to `.grad` is all that autograd would do for a parameter's piece, which has one hook of ours."""
+    """Whether adding to `.grad` is all that autograd would do for a parameter's shard, which has one hook of ours."""
     return (
         not leaf._backward_hooks and len(leaf._post_accumulate_grad_hooks or ()) <= 1 and leaf.grad_dtype == leaf.dtype
     )

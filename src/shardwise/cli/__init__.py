@@ -10,7 +10,7 @@ from shardwise.cli.check import check
 from shardwise.cli.messages import MISTAKES, one_line, say
 from shardwise.cli.run import run
 from shardwise.cli.schedule import schedule
-from shardwise.cli.train import train
+from shardwise.cli.train.command import train
 
 __all__ = ["main"]
 

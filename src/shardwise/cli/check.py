@@ -6,12 +6,12 @@ import torch
 import typer
 
 from shardwise.cli import options
-from shardwise.cli.batches import Batches
-from shardwise.cli.documents import open_corpus
+from shardwise.cli.data.batches import Batches
+from shardwise.cli.data.documents import open_corpus
 from shardwise.cli.messages import MISTAKES, say
 from shardwise.cli.sources import open_source
 from shardwise.errors import RankError
-from shardwise.runtime.launching import default_ranks
+from shardwise.runtime.launcher.launching import default_ranks
 
 
 def check(

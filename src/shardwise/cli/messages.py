@@ -8,7 +8,7 @@ import typer
 from shardwise.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from shardwise.runtime.job import Outcome
+    from shardwise.runtime.launcher.job import Outcome
 
 MISTAKES = (ValueError, OSError, CheckpointError)
 """The errors whose message says all that the user needs."""

@@ -6,10 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from shardwise.axes import AXES
 from shardwise.cli.sources import Source
 from shardwise.mesh import parse_mesh
-
-AXES = ("dp", "fsdp", "tp", "sp", "pp")
 
 Model = Annotated[
     str | None,

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from shardwise.cli.messages import exit_if_cut_short
-from shardwise.runtime import job, launching, world
+from shardwise.runtime import world
+from shardwise.runtime.launcher import job, launching
 
 
 def run(

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from shardwise.pipelining import drawing, make_schedule
-from shardwise.pipelining.recipes import SCHEDULES
+from shardwise.pipelining.named_schedules import SCHEDULES
 
 _COLOURS = {"F": "blue", "B": "green", "I": "yellow", "W": "magenta"}
 

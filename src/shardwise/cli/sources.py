@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.cli import byte_model
-from shardwise.cli.documents import Document
+from shardwise.cli.data.documents import Document
 
 _NEEDS_EXTRA = "A Hugging Face model needs transformers. Install it with: pip install 'shardwise[hf]'"
 _DROPOUT_SETTING = re.compile("dropout|pdrop|layerdrop")

@@ -1,4 +1,4 @@
-"""Collectives on plain tensors: along any dim, with unequal pieces, in buckets, and with a backward."""
+"""Collectives on plain tensors: along any dim, with unequal shards, in buckets, and with a backward."""
 
 from shardwise.collectives.objects import all_gather_object, barrier, recv, send
 from shardwise.collectives.tensors import all_gather, all_reduce, all_to_all, broadcast, permute, reduce_scatter

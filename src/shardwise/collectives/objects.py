@@ -11,7 +11,7 @@ from torch import Tensor
 
 from shardwise.collectives.groups import GroupLike, member, resolve
 from shardwise.collectives.operands import check_tensor, dense
-from shardwise.runtime.pickling import ValuePickler
+from shardwise.runtime.launcher.pickling import ValuePickler
 from shardwise.runtime.world import current
 from shardwise.transport.group import Group
 

@@ -61,7 +61,7 @@ def check_tensor(x: Any, role: str = "x") -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{role} must be a tensor, not a {type(x).__name__}. all_gather_object takes other values.")
     if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"{role} must be a plain tensor, not a {type(x).__name__}. Use its .to_local() piece.")
+        raise TypeError(f"{role} must be a plain tensor, not a {type(x).__name__}. Use its .to_local() shard.")
     if x.layout is not torch.strided or x.is_meta or x.is_quantized or x.is_nested:
         raise TypeError(f"{role} must be an ordinary dense tensor, not a sparse, nested, quantized or meta one.")
     return x

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.tensors import bump_versions
-from shardwise.collectives import cuts
-from shardwise.collectives.cuts import Cut, Guess, Lengths
+from shardwise.collectives import shards
 from shardwise.collectives.groups import GroupLike, member, resolve
 from shardwise.collectives.operands import (
     Tensors,
@@ -23,6 +22,7 @@ from shardwise.collectives.operands import (
     list_note,
     listed,
 )
+from shardwise.collectives.shards import Cut, Guess, Lengths
 from shardwise.transport.group import REDUCE_OPS, Group
 
 Sizes = Sequence[int] | Sequence[Sequence[int]] | None
@@ -83,13 +83,13 @@ def reduce_scatter(
     out: Tensors | None = None,
     bucket_mb: float | None = None,
 ) -> Any:
-    """Reduces as `all_reduce` does, and gives each rank its piece along `dim`: `sizes[rank]` long, or torch.chunk's."""
+    """Reduces as `all_reduce` does, and gives each rank its shard along `dim`: `sizes[rank]` long, or torch.chunk's."""
     members, key = resolve(group), ("reduce_scatter", op, dim, sizes, scale, bucket_mb)
     if out is not None and members.repeat(key, x, out):
         return _written(out)
     if type(x) is Tensor and bucket_mb is None:
-        cut = cuts.scattering(x.shape, dim, members.size, None if sizes is None else _sizes_of_one(sizes, members))
-        if cut.in_order and (result := direct_output(x, out, cut.pieces[members.index])) is not None:
+        cut = shards.scattering(x.shape, dim, members.size, None if sizes is None else _sizes_of_one(sizes, members))
+        if cut.in_order and (result := direct_output(x, out, cut.shards[members.index])) is not None:
             _check_reduction(x.dtype, op, scale)
             members.reduce_scatter((x,), (result,), (cut.counts,), op, scale, cut.note)
             members.remember(key, x, result)
@@ -98,8 +98,8 @@ def reduce_scatter(
     xs = listed(x)
     for tensor in xs:
         _check_reduction(tensor.dtype, op, scale)
-    given = [None] * len(xs) if sizes is None else cuts.sizes_for_each(sizes, len(xs), members.size)
-    plan = [cuts.scattering(tensor.shape, dim, members.size, each) for tensor, each in zip(xs, given, strict=True)]
+    given = [None] * len(xs) if sizes is None else shards.sizes_for_each(sizes, len(xs), members.size)
+    plan = [shards.scattering(tensor.shape, dim, members.size, each) for tensor, each in zip(xs, given, strict=True)]
     fused = list(buckets([tensor.nbytes for tensor in xs], bucket_mb))
 
     def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
@@ -115,7 +115,7 @@ def reduce_scatter(
         lengths = [plan[place].lengths for place in places]
         return all_gather(scaled, dim=dim, sizes=lengths, group=members, bucket_mb=bucket_mb)
 
-    return complete(x, xs, out, [cut.pieces[members.index] for cut in plan], run, transpose)
+    return complete(x, xs, out, [cut.shards[members.index] for cut in plan], run, transpose)
 
 
 def all_gather(
@@ -133,12 +133,12 @@ def all_gather(
     if repeated:
         return _written(out)
     if sizes is None and isinstance(x, Tensor) and repeated is None:
-        result = _try(members.try_all_gather, x, out, cuts.guess_gather(x.shape, dim, members.size))
+        result = _try(members.try_all_gather, x, out, shards.guess_gather(x.shape, dim, members.size))
         if result is not None:
             members.remember(key, x, result)
             return result
     elif sizes is not None and type(x) is Tensor and bucket_mb is None:
-        cut = cuts.gathering(x.shape, dim, _sizes_of_one(sizes, members), members.index)
+        cut = shards.gathering(x.shape, dim, _sizes_of_one(sizes, members), members.index)
         if cut.in_order and (result := direct_output(x, out, cut.whole)) is not None:
             members.all_gather((x,), (result,), (cut.counts,), cut.note)
             members.remember(key, x, result)
@@ -159,8 +159,8 @@ def all_gather(
 
     def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
         lengths = [plan[place].lengths for place in places]
-        pieces = reduce_scatter(grads, dim=dim, sizes=lengths, group=members, bucket_mb=bucket_mb)
-        return [piece.view(shapes[place]) for place, piece in zip(places, pieces, strict=True)]
+        summed = reduce_scatter(grads, dim=dim, sizes=lengths, group=members, bucket_mb=bucket_mb)
+        return [shard.view(shapes[place]) for place, shard in zip(places, summed, strict=True)]
 
     return complete(x, xs, out, [cut.whole for cut in plan], run, transpose)
 
@@ -168,24 +168,26 @@ def all_gather(
 def all_to_all(
     x: Tensor, *, scatter_dim: int = 0, gather_dim: int = 0, group: GroupLike = None, out: Tensor | None = None
 ) -> Tensor:
-    """Cuts `x` along `scatter_dim`, sends piece i to rank i, and joins the pieces that arrive along `gather_dim`."""
+    """Cuts `x` along `scatter_dim`, sends shard i to rank i, and joins the shards that arrive along `gather_dim`."""
     members, key = resolve(group), ("all_to_all", scatter_dim, gather_dim)
     repeated = None if out is None else members.repeat(key, x, out)
     if repeated:
         return _written(out)
     if type(x) is not Tensor:
         check_tensor(x)
-    guess = cuts.guess_exchange(x.shape, scatter_dim, gather_dim, members.size)
+    guess = shards.guess_exchange(x.shape, scatter_dim, gather_dim, members.size)
     result = _try(members.try_all_to_all, x, out, guess) if repeated is None else None
     if result is not None:
         members.remember(key, x, result)
         return result
 
-    sent, gather_dim, note = cuts.scattering(x.shape, scatter_dim, members.size), gather_dim % x.ndim, guess.note
-    [lengths] = cuts.ask_lengths(members, [x.shape[gather_dim]], "all_to_all", f"{cuts.outline(x, gather_dim)}, {note}")
+    sent, gather_dim, note = shards.scattering(x.shape, scatter_dim, members.size), gather_dim % x.ndim, guess.note
+    [lengths] = shards.ask_lengths(
+        members, [x.shape[gather_dim]], "all_to_all", f"{shards.outline(x, gather_dim)}, {note}"
+    )
     if sent.dim == gather_dim:
-        lengths = tuple(cuts.scattering((length,), 0, members.size).lengths[members.index] for length in lengths)
-    return _exchange(x, sent, cuts.cut(sent.pieces[members.index], gather_dim, lengths), members, note, out)
+        lengths = tuple(shards.scattering((length,), 0, members.size).lengths[members.index] for length in lengths)
+    return _exchange(x, sent, shards.cut(sent.shards[members.index], gather_dim, lengths), members, note, out)
 
 
 def _exchange(x: Tensor, sent: Cut, received: Cut, members: Group, note: str, out: Tensor | None = None) -> Tensor:
@@ -256,16 +258,16 @@ def _written(out: Any) -> Tensor:
 def _gathering(xs: Sequence[Tensor], dim: int, sizes: Sizes, members: Group) -> list[Cut]:
     shapes = [tensor.shape or (1,) for tensor in xs]
     if sizes is None:
-        dims = [cuts.checked_dim(dim, len(shape)) for shape in shapes]
+        dims = [shards.checked_dim(dim, len(shape)) for shape in shapes]
         mine = [shape[each] for shape, each in zip(shapes, dims, strict=True)]
-        lengths = cuts.ask_lengths(members, mine, "all_gather", ", ".join(map(cuts.outline, xs, dims)))
+        lengths = shards.ask_lengths(members, mine, "all_gather", ", ".join(map(shards.outline, xs, dims)))
     else:
-        lengths = cuts.sizes_for_each(sizes, len(xs), members.size)
-    return [cuts.gathering(shape, dim, each, members.index) for shape, each in zip(shapes, lengths, strict=True)]
+        lengths = shards.sizes_for_each(sizes, len(xs), members.size)
+    return [shards.gathering(shape, dim, each, members.index) for shape, each in zip(shapes, lengths, strict=True)]
 
 
 def _sizes_of_one(sizes: Any, members: Group) -> Lengths:
-    return cuts.sizes_for_each(sizes, 1, members.size)[0]
+    return shards.sizes_for_each(sizes, 1, members.size)[0]
 
 
 def _note(plan: Sequence[Cut], bucket: slice) -> str | None:

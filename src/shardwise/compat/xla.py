@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from shardwise import collectives, runtime
-from shardwise.collectives.cuts import checked_dim
 from shardwise.collectives.groups import resolve
 from shardwise.collectives.objects import exchange_values
 from shardwise.collectives.operands import Tensors, listed, paired_outputs
+from shardwise.collectives.shards import checked_dim
 from shardwise.runtime.world import current
 from shardwise.transport.group import Group
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from shardwise.pipelining import trees
+from shardwise import trees
 from shardwise.pipelining.stages import GLOBALS, compiled
-from shardwise.pipelining.trees import Path
+from shardwise.trees import Path
 
 
 @dataclasses.dataclass(frozen=True)

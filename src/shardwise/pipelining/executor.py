@@ -11,9 +11,9 @@ from torch import Tensor
 
 from shardwise import collectives
 from shardwise.pipelining.actions import Action
-from shardwise.pipelining.backward import input_pass, products_in, whole_backward
 from shardwise.pipelining.products import Products
 from shardwise.pipelining.schedule import Schedule, live_microbatches
+from shardwise.pipelining.split_backward import input_pass, products_in, whole_backward
 from shardwise.pipelining.transfers import peer_stage, with_transfers
 from shardwise.transport.group import Group
 

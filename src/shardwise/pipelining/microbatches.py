@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise.pipelining import rows, trees
+from shardwise import trees
+from shardwise.pipelining import rows
 from shardwise.pipelining.rows import Deal
 from shardwise.pipelining.specs import MismatchError, dims_by_path
-from shardwise.pipelining.trees import Path
+from shardwise.trees import Path
 
 # The attribute by which a chunk of a sharded batch knows its dim, its place among the chunks and the deal.
 _ORIGIN = "_shardwise_chunk_of"
@@ -87,9 +88,9 @@ def _cut_alike(tensors: list[tuple[Tensor, int]], chunks: int) -> list[list[Tens
     """The chunks of each tensor. Among those of one length, the first whose rows are sharded decides for all."""
     sharded: dict[int, Deal] = {}
     for tensor, dim in tensors:
-        pieces = rows.piece_lengths(tensor, dim)
-        if len(pieces) > 1 and tensor.shape[dim] not in sharded:
-            sharded[tensor.shape[dim]] = rows.deal_rows(pieces, chunks)
+        shards = rows.shard_lengths(tensor, dim)
+        if len(shards) > 1 and tensor.shape[dim] not in sharded:
+            sharded[tensor.shape[dim]] = rows.deal_rows(shards, chunks)
     results = []
     for tensor, dim in tensors:
         deal = sharded.get(tensor.shape[dim])
@@ -103,7 +104,7 @@ def _cut_alike(tensors: list[tuple[Tensor, int]], chunks: int) -> list[list[Tens
 def _join_alike(columns: list[tuple[list[Tensor], int]]) -> list[Tensor]:
     """Joins each column of chunks. One that cannot tell where its rows came from follows another of its lengths."""
     remembered = [_remembered_deal(column, dim) for column, dim in columns]
-    sharded = [rows.deal_of(column, dim) for column, dim in columns if len(rows.piece_lengths(column[0], dim)) > 1]
+    sharded = [rows.deal_of(column, dim) for column, dim in columns if len(rows.shard_lengths(column[0], dim)) > 1]
     by_lengths: dict[tuple[int, ...], Deal] = {}
     for deal in filter(None, remembered + sharded):
         by_lengths.setdefault(tuple(map(rows.count, deal)), deal)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise.pipelining import trees
+from shardwise import trees
 from shardwise.pipelining.calls import TracedCall, fill
 from shardwise.pipelining.stages import StageCode
 

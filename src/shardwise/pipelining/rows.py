@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.pipelining.trees import is_block_mask
 from shardwise.tensor.aliasing import viewed
-from shardwise.tensor.cuts import Spans, axes_of, is_simple, joined, simple_cut
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.operands import moved, piece_of
+from shardwise.tensor.operands import moved, shard_of
+from shardwise.tensor.sharding import Spans, axes_of, is_simple, joined, simple_sharding
+from shardwise.trees import is_block_mask
 
 Deal = tuple[Spans, ...]
 """For each chunk, the ranges of the whole batch that it holds."""
 
 
-def deal_rows(pieces: Sequence[int], chunks: int) -> Deal:
-    """Shares out a batch that ranks hold in `pieces` of these lengths. Each is cut where it lies, extra rows first."""
-    # Where that would leave the last chunks with no row at all, each piece goes on where the one before it stopped.
-    staggered = max(pieces) < chunks
+def deal_rows(shards: Sequence[int], chunks: int) -> Deal:
+    """Shares out a batch that ranks hold in `shards` of these lengths. Each is cut where it lies, extra rows first."""
+    # Where that would leave the last chunks with no row at all, each shard goes on where the one before it stopped.
+    staggered = max(shards) < chunks
     counts = []
-    for start, length in zip(itertools.accumulate(pieces, initial=0), pieces, strict=False):
+    for start, length in zip(itertools.accumulate(shards, initial=0), shards, strict=False):
         first = start if staggered else 0
         counts.append([length // chunks + ((chunk - first) % chunks < length % chunks) for chunk in range(chunks)])
     return _deal(counts)
@@ -31,15 +31,15 @@ def deal_rows(pieces: Sequence[int], chunks: int) -> Deal:
 
 def deal_of(chunks: Sequence[Tensor], dim: int) -> Deal:
     """Where the rows of `chunks` came from, going by how they are cut."""
-    pieces = [piece_lengths(chunk, dim) for chunk in chunks]
-    if len(set(map(len, pieces))) > 1:
-        pieces = [(chunk.shape[dim],) for chunk in chunks]
-    return _deal(list(zip(*pieces, strict=True)))
+    shards = [shard_lengths(chunk, dim) for chunk in chunks]
+    if len(set(map(len, shards))) > 1:
+        shards = [(chunk.shape[dim],) for chunk in chunks]
+    return _deal(list(zip(*shards, strict=True)))
 
 
-def piece_lengths(tensor: Tensor, dim: int) -> tuple[int, ...]:
-    """The lengths of the ranks' pieces of `dim`, or its whole length if it is not cut."""
-    cut = _simple(tensor._layout, dim).cuts[dim] if isinstance(tensor, DTensor) else ()
+def shard_lengths(tensor: Tensor, dim: int) -> tuple[int, ...]:
+    """The lengths of the ranks' shards of `dim`, or its whole length if it is not cut."""
+    cut = _simple(tensor._layout, dim).shardings[dim] if isinstance(tensor, DTensor) else ()
     return cut[0].sizes if cut else (tensor.shape[dim],)
 
 
@@ -73,17 +73,17 @@ def join(chunks: Sequence[Tensor], dim: int, deal: Deal) -> Tensor:
         if chunk._mirror is not None:
             chunk._mirror.refresh()
     layout, length = _simple(sharded[0]._layout, dim), sum(map(count, deal))
-    cut = simple_cut(length, axes_of(layout.cuts[dim]), layout.mesh.shape)
-    pieces = [piece_lengths(chunk, dim) for chunk in chunks]
-    if cut and all(len(lengths) == len(cut[0].sizes) for lengths in pieces):
-        cut = (cut[0]._replace(sizes=tuple(map(sum, zip(*pieces, strict=True)))),)
-    layout = layout.with_cut(dim, cut, length)
-    local = [piece_of(chunk, _chunk_layout(layout, dim, rows)) for chunk, rows in zip(chunks, deal, strict=True)]
+    cut = simple_sharding(length, axes_of(layout.shardings[dim]), layout.mesh.shape)
+    shards = [shard_lengths(chunk, dim) for chunk in chunks]
+    if cut and all(len(lengths) == len(cut[0].sizes) for lengths in shards):
+        cut = (cut[0]._replace(sizes=tuple(map(sum, zip(*shards, strict=True)))),)
+    layout = layout.with_sharding(dim, cut, length)
+    local = [shard_of(chunk, _chunk_layout(layout, dim, rows)) for chunk, rows in zip(chunks, deal, strict=True)]
     return wrap(_interleave(local, dim, tuple(_within(rows, *_held(layout, dim)) for rows in deal)), layout)
 
 
 def _deal(counts: Sequence[Sequence[int]]) -> Deal:
-    """The deal in which piece p gives its next `counts[p][c]` rows to chunk c."""
+    """The deal in which shard p gives its next `counts[p][c]` rows to chunk c."""
     ranges = list(itertools.pairwise(itertools.accumulate(itertools.chain(*counts), initial=0)))
     chunks = len(counts[0])
     return tuple(joined(ranges[chunk::chunks]) for chunk in range(chunks))
@@ -91,10 +91,10 @@ def _deal(counts: Sequence[Sequence[int]]) -> Deal:
 
 def _simple(layout: Layout, dim: int) -> Layout:
     """`layout`, or if a rank holds several ranges of `dim` there, a like one in which it holds one."""
-    length, cut = layout.shape[dim], layout.cuts[dim]
+    length, cut = layout.shape[dim], layout.shardings[dim]
     if not cut or is_simple(length, cut):
         return layout
-    return layout.with_cut(dim, simple_cut(length, axes_of(cut), layout.mesh.shape))
+    return layout.with_sharding(dim, simple_sharding(length, axes_of(cut), layout.mesh.shape))
 
 
 def _held(layout: Layout, dim: int) -> tuple[int, int]:
@@ -109,11 +109,11 @@ def _within(rows: Spans, start: int, stop: int) -> Spans:
 
 def _chunk_layout(whole: Layout, dim: int, rows: Spans) -> Layout:
     """The layout of `rows` if each stays on the rank that has it in `whole`."""
-    cut = whole.cuts[dim]
+    cut = whole.shardings[dim]
     if cut:
-        pieces = itertools.pairwise(itertools.accumulate(cut[0].sizes, initial=0))
-        cut = (cut[0]._replace(length=count(rows), sizes=tuple(count(_within(rows, *piece)) for piece in pieces)),)
-    return whole.with_cut(dim, cut, count(rows))
+        shards = itertools.pairwise(itertools.accumulate(cut[0].sizes, initial=0))
+        cut = (cut[0]._replace(length=count(rows), sizes=tuple(count(_within(rows, *shard)) for shard in shards)),)
+    return whole.with_sharding(dim, cut, count(rows))
 
 
 def _select(tensor: Tensor, dim: int, rows: Spans) -> Tensor:
@@ -136,7 +136,7 @@ def _select_from_mask(mask: Any, rows: Spans) -> Any:
 def _interleave(chunks: Sequence[Tensor], dim: int, deal: Deal) -> Tensor:
     parts: list[tuple[int, Tensor]] = []
     for chunk, rows in zip(chunks, deal, strict=True):
-        rows = rows or ((0, 0),)  # an empty piece stays in the graph, so that backward is alike on every rank
+        rows = rows or ((0, 0),)  # an empty shard stays in the graph, so that backward is alike on every rank
         lengths = [stop - start for start, stop in rows]
         parts += zip((start for start, _ in rows), chunk.split(lengths, dim), strict=True)
     return torch.cat([part for _, part in sorted(parts, key=lambda pair: pair[0])], dim)

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise.pipelining import trees
-from shardwise.pipelining.trees import Path
+from shardwise import trees
 from shardwise.tensor.placements import Placement, Replicate
+from shardwise.trees import Path
 
 
 class MismatchError(ValueError, AssertionError):

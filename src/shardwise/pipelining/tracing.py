@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise import trees
 from shardwise._torch import graphs
-from shardwise.pipelining import trees
 from shardwise.pipelining.calls import Slot, TracedCall, argument_leaves, fill
 from shardwise.pipelining.pipe import Pipe, Program, all_state, own_state
 from shardwise.pipelining.stages import cut
@@ -156,7 +156,7 @@ class _Flat(nn.Module):
         super().__init__()
         self.module = module
         self.notes = _Notes(example)
-        self.cuts = list(split_spec)
+        self.shardings = list(split_spec)
         for name, point in split_spec.items():
             self._cut_at(name, point)
 
@@ -167,7 +167,7 @@ class _Flat(nn.Module):
         for name, buffer in self.module.named_buffers():
             if buffers.get(name) is not buffer:
                 raise ValueError(f"A trace would lose the assignment to the buffer {name}. Update it with copy_().")
-        for name in self.cuts:
+        for name in self.shardings:
             if name not in self.notes.cuts_reached:
                 raise ValueError(f"split_spec names {name!r}, which forward never calls. Name a submodule that runs.")
         return self._flatten(output)

@@ -1,6 +1,6 @@
 """Starting ranks, and what each of them knows about its job."""
 
-from shardwise.runtime.launching import launch
+from shardwise.runtime.launcher.launching import launch
 from shardwise.runtime.simulation import simulate
 from shardwise.runtime.world import init, rank, record, world_size
 

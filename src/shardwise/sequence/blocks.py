@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.attention import fused_cpu_attention, fused_cpu_attention_backward
-from shardwise.tensor.attending import Pieces, by_groups, scores_of, stacked
+from shardwise.tensor.attending import Shards, by_groups, scores_of, stacked
 
 
 class Softmax(NamedTuple):
@@ -43,13 +43,13 @@ class Softmax(NamedTuple):
         return Softmax(self.values.div_(total), _finite(self.peak), total)
 
 
-def is_fused(block: Pieces) -> bool:
+def is_fused(block: Shards) -> bool:
     query, mask = block.query, block.mask
     fits = query.is_cpu and query.ndim == 4 and query.shape[-1] == block.value.shape[-1] and query.stride(-1) == 1
     return fits and block.dropout is None and (mask is None or mask.dtype == torch.bool)
 
 
-def forward(block: Pieces) -> Softmax:
+def forward(block: Shards) -> Softmax:
     if is_fused(block):
         output, peak = fused_cpu_attention(*block[:3], 0.0, block.causal, attn_mask=_additive(block), scale=block.scale)
         if block.mask is not None:  # the kernel gives 0 for a row that sees nothing
@@ -65,7 +65,7 @@ def forward(block: Pieces) -> Softmax:
     return Softmax(by_groups(weights, value), peak, total)
 
 
-def backward(block: Pieces, result: Softmax, grad: Tensor) -> tuple[Tensor, ...]:
+def backward(block: Shards, result: Softmax, grad: Tensor) -> tuple[Tensor, ...]:
     """The block's part of the gradients of the queries, the keys, the values and, under a float mask, the scores."""
     if is_fused(block):
         log_total = (result.peak + result.total.log()).squeeze(-1)
@@ -84,7 +84,7 @@ def backward(block: Pieces, result: Softmax, grad: Tensor) -> tuple[Tensor, ...]
     )
 
 
-def _additive(block: Pieces) -> Tensor | None:
+def _additive(block: Shards) -> Tensor | None:
     """The fused kernel's form of a boolean mask."""
     if block.mask is None:
         return None

@@ -14,7 +14,7 @@ from shardwise.runtime.world import current
 from shardwise.sequence.regrouping import regrouped
 from shardwise.sequence.ring import attend_round
 from shardwise.sequence.shares import Shares, plan_shares
-from shardwise.tensor.attending import Pieces, attend
+from shardwise.tensor.attending import Shards, attend
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.redistribute import exchanged
 from shardwise.tensor.rules.attention import HEADS, TOKENS, Arrangement, attend_sharded, register_attention
@@ -76,19 +76,19 @@ def _method_in_force(mesh: DeviceMesh) -> str:
     return name
 
 
-def _across(pieces: Pieces, where: Arrangement, method: str | None = None) -> Tensor:
-    if 0 in pieces.query.shape[:TOKENS]:  # no rows or heads, and then none on the other ranks along the length either
-        return pieces.zeros()
-    shares = plan_shares(where, method or _method_in_force(where.query.mesh), pieces.key.shape[HEADS], pieces.causal)
-    query, key, value = regrouped(pieces[:3], (shares.query, shares.key, shares.value))
-    share = Pieces(
+def _across(shards: Shards, where: Arrangement, method: str | None = None) -> Tensor:
+    if 0 in shards.query.shape[:TOKENS]:  # no rows or heads, and then none on the other ranks along the length either
+        return shards.zeros()
+    shares = plan_shares(where, method or _method_in_force(where.query.mesh), shards.key.shape[HEADS], shards.causal)
+    query, key, value = regrouped(shards[:3], (shares.query, shares.key, shares.value))
+    share = Shards(
         query,
         key,
         value,
-        None if pieces.mask is None else _mask_share(pieces.mask, where, shares),
-        pieces.causal,
-        pieces.scale,
-        pieces.dropout and pieces.dropout.of_heads(shares.heads),
+        None if shards.mask is None else _mask_share(shards.mask, where, shares),
+        shards.causal,
+        shards.scale,
+        shards.dropout and shards.dropout.of_heads(shares.heads),
     ).serving(shares.key_heads)
     output = attend(share) if shares.ring.group.size == 1 else attend_round(share, shares.ring)
     return regrouped([output], [shares.output])[0]

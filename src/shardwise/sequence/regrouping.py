@@ -7,33 +7,33 @@ import torch
 from torch import Tensor
 
 from shardwise.tensor.layout import contiguous_strides
-from shardwise.tensor.moves import Exchange, Side
 from shardwise.tensor.redistribute import land
+from shardwise.tensor.redistribute_plan import Exchange, Side
 from shardwise.tensor.rules.attention import HEADS, TOKENS
 
 
-def regrouped(pieces: Sequence[Tensor], steps: Sequence[Exchange | None]) -> list[Tensor]:
-    """The pieces, which have one dtype, after their steps on one group. It is differentiable."""
+def regrouped(shards: Sequence[Tensor], steps: Sequence[Exchange | None]) -> list[Tensor]:
+    """The shards, which have one dtype, after their steps on one group. It is differentiable."""
     moving = {place: step for place, step in enumerate(steps) if step is not None}
     if not moving:
-        return list(pieces)
+        return list(shards)
     # Models keep tokens before heads in memory, so exchanging in that order spares them a copy.
-    swapped = [pieces[place].transpose(HEADS, TOKENS) for place in moving]
+    swapped = [shards[place].transpose(HEADS, TOKENS) for place in moving]
     moved = dict(zip(moving, _run(swapped, list(moving.values())), strict=True))
-    return [moved[place].transpose(HEADS, TOKENS) if place in moved else piece for place, piece in enumerate(pieces)]
+    return [moved[place].transpose(HEADS, TOKENS) if place in moved else shard for place, shard in enumerate(shards)]
 
 
-def _run(pieces: Sequence[Tensor], steps: Sequence[Exchange]) -> Sequence[Tensor]:
-    if torch.is_grad_enabled() and any(piece.requires_grad for piece in pieces):
-        return _Regrouping.apply(steps, *pieces)
-    return _exchange(pieces, steps)
+def _run(shards: Sequence[Tensor], steps: Sequence[Exchange]) -> Sequence[Tensor]:
+    if torch.is_grad_enabled() and any(shard.requires_grad for shard in shards):
+        return _Regrouping.apply(steps, *shards)
+    return _exchange(shards, steps)
 
 
 class _Regrouping(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, steps: Sequence[Exchange], *pieces: Tensor) -> tuple[Tensor, ...]:
-        results = _exchange(pieces, steps)
-        ctx.steps = {place: step for place, step in enumerate(steps) if pieces[place].requires_grad}
+    def forward(ctx: Any, steps: Sequence[Exchange], *shards: Tensor) -> tuple[Tensor, ...]:
+        results = _exchange(shards, steps)
+        ctx.steps = {place: step for place, step in enumerate(steps) if shards[place].requires_grad}
         ctx.mark_non_differentiable(*(result for place, result in enumerate(results) if place not in ctx.steps))
         return tuple(results)
 
@@ -43,31 +43,31 @@ class _Regrouping(torch.autograd.Function):
         return None, *map(dict(zip(ctx.steps, back, strict=True)).get, range(len(grads)))
 
 
-def _exchange(pieces: Sequence[Tensor], steps: Sequence[Exchange]) -> list[Tensor]:
-    if pieces[0].is_meta:
-        return [pieces[0].new_empty(step.target.shape) for step in steps]
-    arrived = _swap(pieces, steps)
+def _exchange(shards: Sequence[Tensor], steps: Sequence[Exchange]) -> list[Tensor]:
+    if shards[0].is_meta:
+        return [shards[0].new_empty(step.target.shape) for step in steps]
+    arrived = _swap(shards, steps)
     results = []
     for place, (_, _, _, target, _) in enumerate(steps):
-        results.append(result := (pieces[0].new_empty if target.exact else pieces[0].new_zeros)(target.shape))
+        results.append(result := (shards[0].new_empty if target.exact else shards[0].new_zeros)(target.shape))
         for member, part in enumerate(target.parts):
             if part is not None:
                 land(arrived[member, place], result, part, target)
     return results
 
 
-def _swap(pieces: Sequence[Tensor], steps: Sequence[Exchange]) -> dict[tuple[int, int], Tensor]:
-    """This rank's shares, by the member that held them and the place of the piece."""
+def _swap(shards: Sequence[Tensor], steps: Sequence[Exchange]) -> dict[tuple[int, int], Tensor]:
+    """This rank's shares, by the member that held them and the place of the shard."""
     group = steps[0].group
     assert group is not None
-    sent = _buffer(pieces[0], [step.source for step in steps], group.index)
-    received = _buffer(pieces[0], [step.target for step in steps], group.index)
-    for place, (piece, step) in enumerate(zip(pieces, steps, strict=True)):
+    sent = _buffer(shards[0], [step.source for step in steps], group.index)
+    received = _buffer(shards[0], [step.target for step in steps], group.index)
+    for place, (shard, step) in enumerate(zip(shards, steps, strict=True)):
         for member, part in enumerate(step.source.parts):
             if part is not None and member == group.index:
-                received.shares[member, place] = piece[part.where]
+                received.shares[member, place] = shard[part.where]
             elif part is not None:
-                sent.shares[member, place].copy_(piece[part.where])
+                sent.shares[member, place].copy_(shard[part.where])
     note = ", ".join([step.note for step in steps])
     group.all_to_all(sent.flat, received.flat, sent.counts, received.counts, note)
     return received.shares

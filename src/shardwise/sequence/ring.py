@@ -14,8 +14,8 @@ from torch.autograd.function import once_differentiable
 from shardwise.sequence import blocks
 from shardwise.sequence.blocks import Softmax
 from shardwise.sequence.shares import Ring
-from shardwise.tensor.attending import Pieces, with_causality
-from shardwise.tensor.cuts import Spans
+from shardwise.tensor.attending import Shards, with_causality
+from shardwise.tensor.sharding import Spans
 
 # The most tokens along each side of a block. The fused kernel stores no scores, only a block of the mask.
 _TILE = 512
@@ -25,11 +25,11 @@ _FUSED_TILE = 2048
 class _Run(NamedTuple):
     """Some consecutive tokens."""
 
-    local: slice  # in the piece
+    local: slice  # in the shard
     whole: slice  # in the sequence
 
 
-def attend_round(share: Pieces, ring: Ring) -> Tensor:
+def attend_round(share: Shards, ring: Ring) -> Tensor:
     """This rank's output. The share's mask has the columns of all keys."""
     if not share.query.shape[-3]:  # the ring's members have the same heads
         return share.zeros()
@@ -41,7 +41,7 @@ class _RingAttention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: tuple, ring: Ring
     ) -> Tensor:
-        share = Pieces(query, key, value, mask, *options)
+        share = Shards(query, key, value, mask, *options)
         softmax = Softmax.empty(query, value.shape[-1])
         with torch.autocast(query.device.type, enabled=False):
             for owner, visitor in _visits(share, ring):
@@ -57,7 +57,7 @@ class _RingAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, mask, *result = ctx.saved_tensors
-        share, softmax, ring = Pieces(query, key, value, mask, *ctx.options), Softmax(*result), ctx.ring
+        share, softmax, ring = Shards(query, key, value, mask, *ctx.options), Softmax(*result), ctx.ring
         wide, width = softmax.peak.dtype, key.shape[-1]
         query_grad = torch.zeros_like(query, dtype=wide)
         mask_grad = mask.new_zeros(mask.shape, dtype=wide) if ctx.needs_input_grad[3] else None
@@ -76,7 +76,7 @@ class _RingAttention(torch.autograd.Function):
         return query_grad, towed[..., :width], towed[..., width:], mask_grad, None, None
 
 
-def _visits(share: Pieces, ring: Ring) -> Iterator[tuple[int, Pieces]]:
+def _visits(share: Shards, ring: Ring) -> Iterator[tuple[int, Shards]]:
     """Gives the share with each member's keys and values in turn, its own first."""
     size, width = ring.group.size, share.key.shape[-1]
     both = torch.cat([share.key, share.value], -1).contiguous()
@@ -98,7 +98,7 @@ def _passed_on(held: Tensor, ring: Ring, owner: int, name: str) -> Tensor:
     return arrived
 
 
-def _blocks(share: Pieces, ring: Ring, owner: int) -> Iterator[tuple[_Run, _Run, Pieces]]:
+def _blocks(share: Shards, ring: Ring, owner: int) -> Iterator[tuple[_Run, _Run, Shards]]:
     """The blocks of scores between this rank's queries and `owner`'s keys, but for those that are wholly hidden."""
     tile = _FUSED_TILE if blocks.is_fused(share) else _TILE
     for rows in _tiles(ring.queries, tile):
@@ -114,7 +114,7 @@ def _blocks(share: Pieces, ring: Ring, owner: int) -> Iterator[tuple[_Run, _Run,
                 mask, causal = with_causality(mask, query.shape[-2], key.shape[-2], lead, query.device), False
             if mask is None or mask.dtype != torch.bool or mask.any():
                 dropout = share.dropout and share.dropout.of_tokens(rows.whole, columns.whole)
-                yield rows, columns, Pieces(query, key, value, mask, causal, share.scale, dropout)
+                yield rows, columns, Shards(query, key, value, mask, causal, share.scale, dropout)
 
 
 def _tiles(spans: Spans, most: int) -> Iterator[_Run]:

@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardwise.tensor.cuts import Spans, even_sizes, joined
 from shardwise.tensor.layout import CACHE_SIZE, Layout
-from shardwise.tensor.moves import Exchange, Region, plan_regrouping
+from shardwise.tensor.redistribute_plan import Exchange, Region, plan_regrouping
 from shardwise.tensor.rules.attention import HEADS, TOKENS, Arrangement
+from shardwise.tensor.sharding import Spans, even_sizes, joined
 from shardwise.transport.group import Group
 
 _MOST_IMBALANCE = 4 / 3  # the busiest rank's heads over the mean, up to which "auto" does without a ring
@@ -32,7 +32,7 @@ class Shares(NamedTuple):
     value: Exchange | None
     output: Exchange | None
     mask: Exchange | None  # None too where every rank holds the mask's whole length, and just takes its part
-    heads: slice  # this rank's, among those of its piece
+    heads: slice  # this rank's, among those of its shard
     key_heads: tuple[int, ...]  # that of each of these, among the key heads that arrive
     ring: Ring
 

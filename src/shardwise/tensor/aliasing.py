@@ -62,13 +62,13 @@ def mirrored(base: DTensor, layout: Layout) -> DTensor:
     copy = move(base._local, base._layout, layout)
     if shares_storage(copy, base._local) or not copy.is_contiguous():
         copy = copy.clone(memory_format=torch.contiguous_format)
-    result = wrap(copy, Layout(layout.mesh, layout.shape, layout.cuts, layout.partial, base._layout.strides))
+    result = wrap(copy, Layout(layout.mesh, layout.shape, layout.shardings, layout.partial, base._layout.strides))
     result._mirror = Mirror(base, copy, layout)
     return result
 
 
 def viewed(base: DTensor, local: Tensor, layout: Layout) -> DTensor:
-    """Wraps a piece that may be a view of `base`'s."""
+    """Wraps a shard that may be a view of `base`'s."""
     result = wrap(local, layout)
     if base._mirror is not None and shares_storage(local, base._local):
         result._mirror = base._mirror

@@ -1,4 +1,4 @@
-"""Attention on one rank's pieces, which hold every key that their queries see."""
+"""Attention on one rank's shards, which hold every key that their queries see."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.tensor.noise import keep_mask_at
 from shardwise.tensor.redistribute import connected
+from shardwise.tensor.rng import keep_mask_at
 
 
 class Dropout(NamedTuple):
@@ -33,7 +33,7 @@ class Dropout(NamedTuple):
         return keep_mask_at(self.key, self.shape, self.positions, self.p, like.dtype, like.device)
 
 
-class Pieces(NamedTuple):
+class Shards(NamedTuple):
     """The operands of one call. The tensors have the same number of dims, which end in (heads, tokens, width)."""
 
     query: Tensor
@@ -44,7 +44,7 @@ class Pieces(NamedTuple):
     scale: float
     dropout: Dropout | None
 
-    def serving(self, key_heads: Sequence[int]) -> "Pieces":
+    def serving(self, key_heads: Sequence[int]) -> "Shards":
         """Keeps the key heads that are used, given the one of each query head. Only unequal groups repeat any."""
         used = sorted(set(key_heads))
         in_equal_groups = list(key_heads) == [head for head in used for _ in range(len(key_heads) // len(used))]
@@ -60,10 +60,10 @@ class Pieces(NamedTuple):
         return zeros * zeros.new_ones(())
 
 
-def attend(pieces: Pieces) -> Tensor:
-    query, key, value, mask, causal, scale, dropout = pieces
+def attend(shards: Shards) -> Tensor:
+    query, key, value, mask, causal, scale, dropout = shards
     if not query.numel() or not key.numel() or query.is_meta:
-        return pieces.zeros()
+        return shards.zeros()
     if causal and mask is not None:
         mask, causal = with_causality(mask, query.shape[-2], key.shape[-2], 0, query.device), False
     grouped = key.shape[-3] != query.shape[-3]
@@ -73,8 +73,8 @@ def attend(pieces: Pieces) -> Tensor:
         )
     if not query.is_cuda:
         mask = with_causality(None, query.shape[-2], key.shape[-2], 0, query.device) if causal else mask
-        return _with_dropout(pieces._replace(mask=mask), dropout)
-    # The fused kernel draws its own mask. Seeding it by the piece makes pieces differ and replicas agree.
+        return _with_dropout(shards._replace(mask=mask), dropout)
+    # The fused kernel draws its own mask. Seeding it by the shard makes shards differ and replicas agree.
     corner = tuple(0 if places is None else int(places[0]) for places in dropout.positions)
     with torch.random.fork_rng([query.device]):
         torch.cuda.default_generators[query.device.index].manual_seed(hash((dropout.key, corner)) % (1 << 63))
@@ -83,17 +83,17 @@ def attend(pieces: Pieces) -> Tensor:
         )
 
 
-def _with_dropout(pieces: Pieces, dropout: Dropout) -> Tensor:
-    dtype = torch.promote_types(pieces.query.dtype, torch.float32)
-    query, key, value = (each.to(dtype) for each in pieces[:3])
+def _with_dropout(shards: Shards, dropout: Dropout) -> Tensor:
+    dtype = torch.promote_types(shards.query.dtype, torch.float32)
+    query, key, value = (each.to(dtype) for each in shards[:3])
     with torch.autocast(query.device.type, enabled=False):
-        scores = scores_of(query, key, pieces.mask, pieces.scale)
-        if pieces.mask is None:
+        scores = scores_of(query, key, shards.mask, shards.scale)
+        if shards.mask is None:
             weights = scores.softmax(-1)
         else:
             blind = scores.detach().amax(-1, True).isneginf()  # a row that may see nothing gives zeros
             weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        return by_groups(weights * dropout.factors(weights), value).to(pieces.query.dtype)
+        return by_groups(weights * dropout.factors(weights), value).to(shards.query.dtype)
 
 
 def with_causality(mask: Tensor | None, queries: int, keys: int, lead: int, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Makes sharded tensors out of plain ones: from the whole, or from the pieces."""
+"""Makes sharded tensors out of plain ones: from the whole, or from the shards."""
 
 import json
 from collections.abc import Sequence
@@ -9,15 +9,15 @@ from torch import Tensor
 from shardwise import collectives
 from shardwise._torch.tensors import distrust_version, never_compiled
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.cuts import Factor
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.exits import OUTSIDE_PIECE_OF
+from shardwise.tensor.exits import OUTSIDE_SHARD_OF
+from shardwise.tensor.grad_reduction import tracked
 from shardwise.tensor.gradients import enter
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.leaves import tracked
-from shardwise.tensor.operands import piece_of
+from shardwise.tensor.operands import shard_of
 from shardwise.tensor.placements import Placement, Shard, checked, shards_by_dim, to_layout
 from shardwise.tensor.redistribute import move
+from shardwise.tensor.sharding import Factor
 
 Placements = Sequence[Placement] | None
 
@@ -28,7 +28,7 @@ def distribute_tensor(
 ) -> DTensor:
     """Cuts the `tensor` of the mesh's `src_data_rank`-th rank, or with None each rank's own, into a DTensor.
 
-    The pieces are copies. A leaf gives a new leaf that has its own gradient; a computed tensor stays connected.
+    The shards are copies. A leaf gives a new leaf that has its own gradient; a computed tensor stays connected.
     """
     if isinstance(tensor, DTensor):
         return tensor.redistribute(device_mesh, checked(device_mesh, placements))
@@ -40,13 +40,13 @@ def distribute_tensor(
     if not tensor.is_meta:
         tensor = tensor if tensor.device.type == device_mesh.device_type else _to_mesh(tensor, device_mesh)
     if src_data_rank is None or tensor.is_meta or layout.outside:
-        piece = piece_of(tensor.detach(), layout).clone(memory_format=torch.contiguous_format)
+        shard = shard_of(tensor.detach(), layout).clone(memory_format=torch.contiguous_format)
     else:
-        piece = _scattered(tensor.detach(), layout, src_data_rank)
+        shard = _scattered(tensor.detach(), layout, src_data_rank)
     if tensor.is_leaf or not torch.is_grad_enabled():
-        return tracked(wrap(piece.requires_grad_(tensor.requires_grad), layout))
-    connected = piece_of(tensor, layout).clone(memory_format=torch.contiguous_format)
-    connected.data.copy_(piece)
+        return tracked(wrap(shard.requires_grad_(tensor.requires_grad), layout))
+    connected = shard_of(tensor, layout).clone(memory_format=torch.contiguous_format)
+    connected.data.copy_(shard)
     return wrap(connected, layout)
 
 
@@ -66,12 +66,12 @@ def _scattered(tensor: Tensor, layout: Layout, source: int) -> Tensor:
 
 def from_local(local: Tensor, mesh: DeviceMesh, placements: Placements) -> DTensor:
     if not isinstance(local, Tensor) or isinstance(local, DTensor):
-        raise TypeError(f"from_local takes this rank's piece as a plain tensor, not {type(local).__name__}.")
+        raise TypeError(f"from_local takes this rank's shard as a plain tensor, not {type(local).__name__}.")
     placements = checked(mesh, placements)
-    origin = getattr(local, OUTSIDE_PIECE_OF, None)
+    origin = getattr(local, OUTSIDE_SHARD_OF, None)
     if origin is not None and mesh._coordinate is None:
         return wrap(origin._local, to_layout(mesh, origin.shape, placements))
-    if mesh._coordinate is None and local.shape == (0,):  # it stands for no piece, of any number of dims
+    if mesh._coordinate is None and local.shape == (0,):  # it stands for no shard, of any number of dims
         dims = [each.dim for each in placements if isinstance(each, Shard)]
         local = local.view([0] * max([1, *(dim + 1 if dim >= 0 else -dim for dim in dims)]))
     layout = learned_layout(local, mesh, placements)
@@ -84,7 +84,7 @@ def from_local(local: Tensor, mesh: DeviceMesh, placements: Placements) -> DTens
 
 
 def learned_layout(local: Tensor, mesh: DeviceMesh, placements: Placements) -> Layout:
-    """The layout in which this rank's piece is `local`. The ranks are asked only for lengths that are left open."""
+    """The layout in which this rank's shard is `local`. The ranks are asked only for lengths that are left open."""
     placements = checked(mesh, placements)
     by_dim = shards_by_dim(placements, local.ndim)
     shape = list(local.shape)
@@ -97,7 +97,7 @@ def learned_layout(local: Tensor, mesh: DeviceMesh, placements: Placements) -> L
         layout = to_layout(mesh, shape, placements)
         if not layout.outside and layout.local_shape != local.shape:
             raise ValueError(
-                f"The placements give this rank a piece of {layout.local_shape}, not {tuple(local.shape)}."
+                f"The placements give this rank a shard of {layout.local_shape}, not {tuple(local.shape)}."
             )
         return layout
 
@@ -111,18 +111,18 @@ def learned_layout(local: Tensor, mesh: DeviceMesh, placements: Placements) -> L
         shape[dim] = factor.length * open_dims[dim][0][1].blocks
     layout = to_layout(mesh, shape, [each or Placement() for each in rest])
     for dim, factor in learned.items():
-        layout = layout.with_cut(dim, (factor,))
+        layout = layout.with_sharding(dim, (factor,))
     for place, found in shapes.items():
         if [sum(stop - start for start, stop in spans) for spans in layout.spans(place)] != found:
             listed = ", ".join(f"rank {mesh._rank_at(place)}: {found}" for place, found in shapes.items())
             raise ValueError(
-                f"The pieces do not make one tensor with {list(placements)} ({listed}). Only cut dims may differ."
+                f"The shards do not make one tensor with {list(placements)} ({listed}). Only cut dims may differ."
             )
     return layout
 
 
 def _all_shapes(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> list[list[int]]:
-    if mesh._coordinate is None:  # nobody can be asked, so the pieces are taken to be like this one
+    if mesh._coordinate is None:  # nobody can be asked, so the shards are taken to be like this one
         return [list(local.shape)] * mesh.size()
     group = mesh._group(tuple(range(mesh.ndim)))
     note = (str(local.dtype), local.ndim, repr(placements))
@@ -138,5 +138,5 @@ def _learned_factor(
     axes = tuple(axis for axis, _ in shards)
     lengths = [shapes[place][dim] for place in mesh._along(axes, (0,) * mesh.ndim)]
     if any(length % (blocks * shards[-1][1].unit) for length in lengths):
-        raise ValueError(f"Pieces of lengths {lengths} are not whole steps of {shards[-1][1]}. Change blocks or unit.")
+        raise ValueError(f"Shards of lengths {lengths} are not whole steps of {shards[-1][1]}. Change blocks or unit.")
     return Factor(sum(lengths) // blocks, axes, tuple(length // blocks for length in lengths))

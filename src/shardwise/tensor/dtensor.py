@@ -1,4 +1,4 @@
-"""The sharded tensor: a wrapper without storage that has the global shape and holds this rank's piece."""
+"""The sharded tensor: a wrapper without storage that has the global shape and holds this rank's shard."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from shardwise.tensor.placements import Placement, to_placements
 
 if TYPE_CHECKING:
     from shardwise.tensor.aliasing import Mirror
-    from shardwise.tensor.leaves import Leaf
+    from shardwise.tensor.grad_reduction import Leaf
     from shardwise.tensor.operands import Reduced
 
 
@@ -23,7 +23,7 @@ class DTensor(Tensor):
     """A tensor that is cut over a mesh, and behaves as the whole tensor would on one device.
 
     Make one with `distribute_tensor`, `DTensor.from_local` or a constructor such as `shardwise.zeros`. Every rank of
-    the mesh must apply the same ops to it. Autograd runs on the pieces; the wrapper has no graph of its own.
+    the mesh must apply the same ops to it. Autograd runs on the shards; the wrapper has no graph of its own.
     """
 
     __slots__ = ("_layout", "_local")
@@ -42,14 +42,14 @@ class DTensor(Tensor):
     @staticmethod
     @never_compiled
     def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Placement] | None = None) -> "DTensor":
-        """The tensor whose piece on this rank is `local`. Lengths that the placements leave open are asked for."""
+        """The tensor whose shard on this rank is `local`. Lengths that the placements leave open are asked for."""
         from shardwise.tensor.constructors import from_local
 
         return from_local(local, device_mesh, placements)
 
     @never_compiled
     def to_local(self) -> Tensor:
-        """This rank's piece, which shares its memory. Replicas are taken to be used alike, and count once."""
+        """This rank's shard, which shares its memory. Replicas are taken to be used alike, and count once."""
         from shardwise.tensor.exits import to_local
 
         return to_local(self)
@@ -116,8 +116,8 @@ class DTensor(Tensor):
         if not self.is_leaf:
             raise RuntimeError("Only leaf tensors support deepcopy. Use .detach().clone() for a computed one.")
         with torch.no_grad():
-            piece = self._local.detach() if self._layout.outside else self.to_local()
-        twin = memo[id(self)] = wrap(copy.deepcopy(piece, memo), self._layout)
+            shard = self._local.detach() if self._layout.outside else self.to_local()
+        twin = memo[id(self)] = wrap(copy.deepcopy(shard, memo), self._layout)
         twin.requires_grad_(self.requires_grad)
         if self.requires_grad and self.grad is not None and not isinstance(self, torch.nn.Parameter):
             twin.grad = self.grad.detach().clone()
@@ -130,7 +130,7 @@ class DTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(
-            "A DTensor cannot be pickled, since this rank holds only a piece of it. "
+            "A DTensor cannot be pickled, since this rank holds only a shard of it. "
             "Use .full_tensor() or .to_local(), or sw.save for a checkpoint."
         )
 
@@ -150,10 +150,10 @@ class DTensor(Tensor):
 
 def _first_wrapper(*args: Any) -> DTensor:
     """Importing shardwise leaves PyTorch as it is. The bridge for custom Functions comes with the first DTensor."""
-    from shardwise.tensor import bridge
+    from shardwise.tensor import custom_functions
 
     global _make
-    bridge.install()
+    custom_functions.install()
     _make = make_wrapper
     return _make(*args)
 
@@ -162,7 +162,7 @@ _make: Callable[..., DTensor] = _first_wrapper
 
 
 def wrap(local: Tensor, layout: Layout) -> DTensor:
-    """The DTensor whose piece is `local`, as it is: nothing is checked, and its gradient is not converted."""
+    """The DTensor whose shard is `local`, as it is: nothing is checked, and its gradient is not converted."""
     if local.is_cpu:
         result = _make(DTensor, layout.shape, None, None, None, local.dtype)
     else:
@@ -174,7 +174,7 @@ def wrap(local: Tensor, layout: Layout) -> DTensor:
 
 
 def rebind(tensor: DTensor, local: Tensor, layout: Layout) -> None:
-    """Makes `tensor` stand for another piece and layout, keeping its identity."""
+    """Makes `tensor` stand for another shard and layout, keeping its identity."""
     with without_interception():
         Tensor.data.__set__(tensor, wrap(local, layout))  # type: ignore[attr-defined]
     tensor._local, tensor._layout, tensor._reduced = local, layout, None

@@ -1,4 +1,4 @@
-"""The ways out of a layout: to this rank's piece, to the whole tensor, and to another layout."""
+"""The ways out of a layout: to this rank's shard, to the whole tensor, and to another layout."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +11,18 @@ from shardwise.mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.gradients import enter, inner_gradient, leave
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.operands import piece_of
+from shardwise.tensor.operands import shard_of
 from shardwise.tensor.placements import Placement, to_layout
 
-OUTSIDE_PIECE_OF = "_shardwise_piece_of"
-"""The attribute by which the empty piece of a rank outside the mesh remembers its tensor, for `from_local`."""
+OUTSIDE_SHARD_OF = "_shardwise_shard_of"
+"""The attribute by which the empty shard of a rank outside the mesh remembers its tensor, for `from_local`."""
 
 
 def to_local(tensor: DTensor) -> Tensor:
-    piece = leave(_current(tensor)._local, tensor._layout)
+    shard = leave(_current(tensor)._local, tensor._layout)
     if tensor._layout.outside:
-        setattr(piece, OUTSIDE_PIECE_OF, tensor)
-    return piece
+        setattr(shard, OUTSIDE_SHARD_OF, tensor)
+    return shard
 
 
 def full_tensor(tensor: DTensor) -> Tensor:
@@ -32,7 +32,7 @@ def full_tensor(tensor: DTensor) -> Tensor:
         return leave(tensor._local, layout)
     if tensor._local.requires_grad and torch.is_grad_enabled():
         return _Gathering.apply(tensor._local, [tensor], whole)
-    return _own_piece(tensor, whole)
+    return _own_shard(tensor, whole)
 
 
 def redistribute(tensor: DTensor, mesh: DeviceMesh | None, placements: Sequence[Placement] | None) -> DTensor:
@@ -42,7 +42,7 @@ def redistribute(tensor: DTensor, mesh: DeviceMesh | None, placements: Sequence[
     elif placements is None:
         raise ValueError("redistribute needs new placements or another mesh, as in placements=[sw.Replicate()].")
     layout = to_layout(mesh, tensor.shape, placements)
-    return tensor if layout.matches(tensor._layout) else wrap(_own_piece(_current(tensor), layout), layout)
+    return tensor if layout.matches(tensor._layout) else wrap(_own_shard(_current(tensor), layout), layout)
 
 
 def _current(tensor: DTensor) -> DTensor:
@@ -51,19 +51,19 @@ def _current(tensor: DTensor) -> DTensor:
     return tensor
 
 
-def _own_piece(tensor: DTensor, layout: Layout) -> Tensor:
-    piece = piece_of(tensor, layout)
-    others = [tensor._local] if tensor._reduced is None else [tensor._local, tensor._reduced.piece]
-    return piece.clone() if any(shares_storage(piece, other) for other in others) else piece
+def _own_shard(tensor: DTensor, layout: Layout) -> Tensor:
+    shard = shard_of(tensor, layout)
+    others = [tensor._local] if tensor._reduced is None else [tensor._local, tensor._reduced.shard]
+    return shard.clone() if any(shares_storage(shard, other) for other in others) else shard
 
 
 class _Gathering(torch.autograd.Function):
     """Every rank has the whole gradient, so backward only cuts it and sends nothing."""
 
     @staticmethod
-    def forward(ctx: Any, piece: Tensor, boxed: list[DTensor], whole: Layout) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, boxed: list[DTensor], whole: Layout) -> Tensor:
         ctx.owner, ctx.whole = boxed[0]._layout, whole
-        return _own_piece(boxed[0], whole)
+        return _own_shard(boxed[0], whole)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -1,4 +1,4 @@
-"""The two doors for users' own code: run it on the pieces, or teach the library its labels."""
+"""The two doors for users' own code: run it on the shards, or teach the library its labels."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from shardwise.tensor.solver import equation, run
 
 
 def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]:
-    """Makes a function of DTensors from `fn`, a function of their pieces.
+    """Makes a function of DTensors from `fn`, a function of their shards.
 
     `out_placements` is the placements of the one output, or has an entry for each output: placements, or None for a
     value that is not a tensor. The ranks' gradients for a replicated or plain input are summed.
@@ -36,8 +36,8 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
         mirrors = [value._mirror for value in values if isinstance(value, DTensor) and value._mirror is not None]
         for mirror in mirrors:
             mirror.refresh()
-        pieces = [lifted(value, mesh)._local if isinstance(value, Tensor) else value for value in values]
-        args, kwargs = tree_unflatten(pieces, structure)
+        shards = [lifted(value, mesh)._local if isinstance(value, Tensor) else value for value in values]
+        args, kwargs = tree_unflatten(shards, structure)
         outputs, structure = tree_flatten(fn(*args, **kwargs))
         for mirror in mirrors:
             mirror.refresh()  # which carries back what `fn` wrote
@@ -48,7 +48,7 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
             if isinstance(output, Tensor) != (placements is not None):
                 raise ValueError("out_placements needs placements for each tensor output, and None for any other.")
             if placements is not None:
-                output = result_of(connected(output, pieces), learned_layout(output, mesh, placements))
+                output = result_of(connected(output, shards), learned_layout(output, mesh, placements))
             results.append(output)
         return tree_unflatten(results, structure)
 
@@ -71,12 +71,12 @@ def register_rule(op: Callable[..., Any], labels: str) -> None:
         if len(places) != wanted:
             raise ValueError(f"The rule {labels!r} labels {wanted} tensors, but the call has {len(places)}.")
 
-        def on_pieces(*pieces: Tensor) -> Any:
-            swapped = dict(zip(places, pieces, strict=True))
+        def on_shards(*shards: Tensor) -> Any:
+            swapped = dict(zip(places, shards, strict=True))
             args, kwargs = tree_unflatten([swapped.get(place, value) for place, value in enumerate(values)], structure)
             return func(*args, **kwargs)
 
-        return run(labeller, on_pieces, [values[place] for place in places])
+        return run(labeller, on_shards, [values[place] for place in places])
 
     op = getattr(op, "_opoverload", op)
     if not callable(op):

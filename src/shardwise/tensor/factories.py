@@ -1,4 +1,4 @@
-"""New sharded tensors. Each rank allocates only its piece."""
+"""New sharded tensors. Each rank allocates only its shard."""
 
 import operator
 from collections.abc import Callable, Sequence

@@ -13,10 +13,10 @@ from shardwise._torch.tensors import shares_storage, version
 from shardwise.errors import FallbackWarning
 from shardwise.tensor.aliasing import Mirror, viewed
 from shardwise.tensor.dtensor import DTensor, described, wrap
+from shardwise.tensor.grad_reduction import tracked
 from shardwise.tensor.gradients import leave
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.leaves import tracked
-from shardwise.tensor.operands import mesh_of, piece_of
+from shardwise.tensor.operands import mesh_of, shard_of
 from shardwise.tensor.redistribute import move
 
 IN_PLACE_OPERATORS = "iadd isub imul idiv itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
@@ -61,7 +61,7 @@ def gathered(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     operands = {id(value): value for value in values if isinstance(value, Tensor)}
     wholes = {key: _Whole(value, Layout(mesh, value.shape), key in targets) for key, value in operands.items()}
     args, kwargs = tree_unflatten(
-        [wholes[id(each)].piece if id(each) in wholes else each for each in values], structure
+        [wholes[id(each)].shard if id(each) in wholes else each for each in values], structure
     )
     result = func(*args, **kwargs)
     for whole in wholes.values():
@@ -72,12 +72,12 @@ def gathered(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(output, Tensor):
             return output
         if output.layout != torch.strided:
-            return leave(output, Layout(mesh, output.shape))  # a sparse tensor has no pieces, so it is a plain one
+            return leave(output, Layout(mesh, output.shape))  # a sparse tensor has no shards, so it is a plain one
         layout = Layout(mesh, output.shape).like(output)
         for whole in wholes.values():
-            if output is whole.piece:
+            if output is whole.shard:
                 return whole.operand
-            if isinstance(whole.operand, DTensor) and shares_storage(output, whole.piece):
+            if isinstance(whole.operand, DTensor) and shares_storage(output, whole.shard):
                 return viewed(whole.as_view(), output, layout)
         return tracked(wrap(output, layout))
 
@@ -92,48 +92,48 @@ class _Whole:
     def __init__(self, operand: Tensor, layout: Layout, is_target: bool) -> None:
         self.operand, self.layout, self.is_target = operand, layout, is_target
         self.view: DTensor | None = None
-        piece = piece_of(operand, layout)
+        shard = shard_of(operand, layout)
         self.own = operand._local if isinstance(operand, DTensor) else operand
         # A plain target may take on a gradient, which has to leave the ranks' convention on the way back.
-        if piece is not self.own or (is_target and piece is operand and torch.is_grad_enabled()):
+        if shard is not self.own or (is_target and shard is operand and torch.is_grad_enabled()):
             strides = operand._layout.dense.strides if isinstance(operand, DTensor) else None
             if strides:
-                piece = piece.new_empty_strided(piece.shape, strides).copy_(piece)
-            elif not isinstance(operand, DTensor) or operand._layout.partial or shares_storage(piece, self.own):
-                piece = piece.clone()  # the op may write to it
-        self.piece, self.version = piece, version(piece)
+                shard = shard.new_empty_strided(shard.shape, strides).copy_(shard)
+            elif not isinstance(operand, DTensor) or operand._layout.partial or shares_storage(shard, self.own):
+                shard = shard.clone()  # the op may write to it
+        self.shard, self.version = shard, version(shard)
         # Kernels update running statistics without a new version, and inference tensors have no versions.
-        doubtful = self.version is None or (piece.ndim == 1 and not piece.requires_grad)
-        comparable = piece is not self.own and piece.layout == torch.strided and not layout.outside
-        self.before = piece.detach().clone() if doubtful and comparable and not is_target else None
+        doubtful = self.version is None or (shard.ndim == 1 and not shard.requires_grad)
+        comparable = shard is not self.own and shard.layout == torch.strided and not layout.outside
+        self.before = shard.detach().clone() if doubtful and comparable and not is_target else None
 
     def was_written(self) -> bool:
-        piece, before = self.piece, self.before
-        if self.is_target or version(piece) != self.version:
+        shard, before = self.shard, self.before
+        if self.is_target or version(shard) != self.version:
             return True
-        return before is not None and not torch.allclose(piece, before, rtol=0, atol=0, equal_nan=True)
+        return before is not None and not torch.allclose(shard, before, rtol=0, atol=0, equal_nan=True)
 
     def write_back(self) -> None:
-        operand, piece = self.operand, self.piece
-        if piece is self.own and (not isinstance(operand, DTensor) or piece.shape == operand.shape):
+        operand, shard = self.operand, self.shard
+        if shard is self.own and (not isinstance(operand, DTensor) or shard.shape == operand.shape):
             return
-        if piece.shape != operand.shape and not isinstance(operand, DTensor):
-            operand.resize_(piece.shape)
-        elif piece.shape != operand.shape:
+        if shard.shape != operand.shape and not isinstance(operand, DTensor):
+            operand.resize_(shard.shape)
+        elif shard.shape != operand.shape:
             raise RuntimeError("A sharded tensor cannot be resized in place. Use the op's out-of-place form.")
         if isinstance(operand, DTensor):
-            operand._local.copy_(move(piece, self.layout, operand._layout))
+            operand._local.copy_(move(shard, self.layout, operand._layout))
         elif not self.layout.outside:
-            operand.copy_(leave(piece, self.layout))
+            operand.copy_(leave(shard, self.layout))
 
     def as_view(self) -> DTensor:
         operand = self.operand
         assert isinstance(operand, DTensor)
-        if self.piece is self.own:
+        if self.shard is self.own:
             return operand
         if self.view is None:
-            self.view = wrap(self.piece, self.layout)
-            self.view._mirror = Mirror(operand, self.piece, self.layout)
+            self.view = wrap(self.shard, self.layout)
+            self.view._mirror = Mirror(operand, self.shard, self.layout)
         return self.view
 
 

@@ -1,7 +1,7 @@
 """The gradient convention, and its conversion where plain tensors enter and leave.
 
-Inside the wrapper, a piece's gradient is that of the sum of all ranks' computations. So a replicated value has a
-pending sum as its gradient, a pending sum has a replicated one, and no rule needs gradient logic. Outside, a plain
+Inside the wrapper, a shard's gradient is that of the sum of all ranks' computations. So a replicated value has a
+partial sum as its gradient, a partial sum has a replicated one, and no rule needs gradient logic. Outside, a plain
 tensor has the true gradient on every rank.
 """
 
@@ -33,17 +33,17 @@ def share(layout: Layout, axes: tuple[int, ...]) -> float:
     return part
 
 
-def inner_gradient(piece: Tensor, source: Layout, owner: Layout) -> Tensor:
-    """Takes a true gradient, whose piece in `source` is `piece`, to the form in which autograd holds it for `owner`."""
+def inner_gradient(shard: Tensor, source: Layout, owner: Layout) -> Tensor:
+    """Takes a true gradient, whose shard in `source` is `shard`, to the form in which autograd holds it for `owner`."""
     if source is owner and not owner.replicated and not owner.partial:
-        return piece
+        return shard
     common = tuple(axis for axis in owner.replicated if axis in source.replicated)
-    piece = move(piece, source, owner.with_partial([axis for axis in owner.replicated if axis not in common]))
-    return piece * share(owner, common) if common else piece
+    shard = move(shard, source, owner.with_partial([axis for axis in owner.replicated if axis not in common]))
+    return shard * share(owner, common) if common else shard
 
 
 def enter(plain: Tensor, layout: Layout) -> Tensor:
-    """Takes `plain` as this rank's piece in `layout`. Backward sums the replicas' gradients."""
+    """Takes `plain` as this rank's shard in `layout`. Backward sums the replicas' gradients."""
     if layout.outside:
         return plain.detach().to("meta").requires_grad_(plain.requires_grad)
     if plain.requires_grad and torch.is_grad_enabled() and layout.replicated:
@@ -51,13 +51,13 @@ def enter(plain: Tensor, layout: Layout) -> Tensor:
     return plain
 
 
-def leave(piece: Tensor, layout: Layout) -> Tensor:
-    """Gives out a piece as a plain tensor. Backward counts the replicas once."""
-    if piece.requires_grad and torch.is_grad_enabled():
-        if not (layout.replicated or layout.partial or layout.outside) and piece.layout == torch.strided:
-            return piece.view_as(piece)  # nothing to convert, and an ordinary view may be written to
-        return _Leaving.apply(piece, layout)
-    return torch.empty(0, dtype=piece.dtype, device=layout.mesh.device_type) if layout.outside else piece.detach()
+def leave(shard: Tensor, layout: Layout) -> Tensor:
+    """Gives out a shard as a plain tensor. Backward counts the replicas once."""
+    if shard.requires_grad and torch.is_grad_enabled():
+        if not (layout.replicated or layout.partial or layout.outside) and shard.layout == torch.strided:
+            return shard.view_as(shard)  # nothing to convert, and an ordinary view may be written to
+        return _Leaving.apply(shard, layout)
+    return torch.empty(0, dtype=shard.dtype, device=layout.mesh.device_type) if layout.outside else shard.detach()
 
 
 class _Entering(torch.autograd.Function):
@@ -74,9 +74,9 @@ class _Entering(torch.autograd.Function):
 
 class _Leaving(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, piece: Tensor, layout: Layout) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, layout: Layout) -> Tensor:
         ctx.owner = layout
-        return leave(piece, layout) if layout.outside or piece.layout != torch.strided else piece
+        return leave(shard, layout) if layout.outside or shard.layout != torch.strided else shard
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

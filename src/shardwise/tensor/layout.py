@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.cuts import Cut, Spans, axes_of, blocks_of, local_length, spans_of, without_axes
+from shardwise.tensor.sharding import Sharding, Spans, axes_of, blocks_of, local_length, spans_of, without_axes
 
 CACHE_SIZE = 1 << 14
 """The most entries in each cache of layouts or plans, so that ever new shapes cannot fill the memory."""
 
 Box = tuple[tuple[slice, ...], tuple[slice, ...]]
-"""A rectangle of elements: where it lies in the global tensor, and where in the piece."""
+"""A rectangle of elements: where it lies in the global tensor, and where in the shard."""
 
 _known: dict[tuple[Any, ...], "Layout"] = {}
 
@@ -31,7 +31,6 @@ class Layout:
 
     __slots__ = (
         "coordinate",
-        "cuts",
         "dense",
         "homes",
         "local_shape",
@@ -39,25 +38,26 @@ class Layout:
         "partial",
         "replicated",
         "shape",
+        "shardings",
         "strides",
     )
 
     mesh: DeviceMesh
     shape: torch.Size
-    cuts: tuple[Cut, ...]
+    shardings: tuple[Sharding, ...]
     partial: tuple[int, ...]  # ascending
     strides: tuple[int, ...] | None
     coordinate: tuple[int, ...]
     local_shape: tuple[int, ...]
     homes: dict[int, int]  # the dim that each cutting axis cuts
-    replicated: tuple[int, ...]  # the axes along which several ranks hold the same piece
+    replicated: tuple[int, ...]  # the axes along which several ranks hold the same shard
     dense: "Layout"  # that of an elementwise result, which keeps the order of the strides and closes their gaps
 
     def __new__(
         cls,
         mesh: DeviceMesh,
         shape: Sequence[int],
-        cuts: Sequence[Cut] | None = None,
+        cuts: Sequence[Sharding] | None = None,
         partial: tuple[int, ...] = (),
         strides: tuple[int, ...] | None = None,
     ) -> "Layout":
@@ -70,7 +70,13 @@ class Layout:
         if len(_known) > CACHE_SIZE:
             _known.clear()
         self = _known[key] = object.__new__(cls)
-        self.mesh, self.shape, self.cuts, self.partial, self.strides = mesh, torch.Size(shape), cuts, partial, strides
+        self.mesh, self.shape, self.shardings, self.partial, self.strides = (
+            mesh,
+            torch.Size(shape),
+            cuts,
+            partial,
+            strides,
+        )
         self.coordinate = mesh._coordinate or (0,) * mesh.ndim
         self.homes = {}
         local_shape = list(shape)
@@ -101,20 +107,25 @@ class Layout:
         """The axes that cut any of `dims`, ascending. Axes of size 1 only mark a dim, and are left out."""
         found: list[int] = []
         for dim in dims:
-            if self.cuts[dim]:
-                found += [axis for axis in axes_of(self.cuts[dim]) if self.mesh.shape[axis] > 1]
+            if self.shardings[dim]:
+                found += [axis for axis in axes_of(self.shardings[dim]) if self.mesh.shape[axis] > 1]
         return tuple(sorted(found)) if found else ()
 
     def matches(self, other: "Layout") -> bool:
         """Whether the two put the same elements on the same ranks in the same words."""
         if self is other:
             return True
-        return (self.mesh, self.shape, self.cuts, self.partial) == (other.mesh, other.shape, other.cuts, other.partial)
+        return (self.mesh, self.shape, self.shardings, self.partial) == (
+            other.mesh,
+            other.shape,
+            other.shardings,
+            other.partial,
+        )
 
     def differs_in_marks_only(self, other: "Layout") -> bool:
-        """Whether the two differ at most in the axes of size 1, so that every rank holds the same piece in both."""
+        """Whether the two differ at most in the axes of size 1, so that every rank holds the same shard in both."""
         marks = [axis for axis, size in enumerate(self.mesh.shape) if size == 1]
-        return self.matches(other) or (bool(marks) and self.without_cuts(marks).matches(other.without_cuts(marks)))
+        return self.matches(other) or (bool(marks) and self.unsharded(marks).matches(other.unsharded(marks)))
 
     def stand_in(self) -> torch.Tensor:
         """A meta tensor with the one-device shape and strides."""
@@ -125,31 +136,31 @@ class Layout:
     def like(self, tensor: torch.Tensor) -> "Layout":
         """This layout with the strides of `tensor`, which has the global shape."""
         return Layout(
-            self.mesh, self.shape, self.cuts, self.partial, None if tensor.is_contiguous() else tensor.stride()
+            self.mesh, self.shape, self.shardings, self.partial, None if tensor.is_contiguous() else tensor.stride()
         )
 
-    def with_cut(self, dim: int, cut: Cut, length: int | None = None) -> "Layout":
+    def with_sharding(self, dim: int, cut: Sharding, length: int | None = None) -> "Layout":
         """This layout with another cut of one dim, and another length if given."""
-        shape, cuts = list(self.shape), list(self.cuts)
+        shape, cuts = list(self.shape), list(self.shardings)
         shape[dim], cuts[dim] = shape[dim] if length is None else length, cut
         return Layout(self.mesh, shape, cuts, self.partial)
 
     def with_partial(self, axes: Collection[int]) -> "Layout":
         if not (axes or self.partial or self.strides):
             return self
-        return Layout(self.mesh, self.shape, self.cuts, tuple(sorted(axes)))
+        return Layout(self.mesh, self.shape, self.shardings, tuple(sorted(axes)))
 
-    def without_cuts(self, axes: Collection[int]) -> "Layout":
-        cuts = [without_axes(cut, axes, self.mesh.shape) for cut in self.cuts]
+    def unsharded(self, axes: Collection[int]) -> "Layout":
+        cuts = [without_axes(cut, axes, self.mesh.shape) for cut in self.shardings]
         return Layout(self.mesh, self.shape, cuts, self.partial)
 
     def spans(self, coordinate: Sequence[int] | None = None) -> tuple[Spans, ...]:
         """For each dim, the ranges that the rank at `coordinate` holds; by default, this rank."""
         place = self.coordinate if coordinate is None else coordinate
-        return tuple(spans_of(*dim, self.mesh.shape, place) for dim in zip(self.shape, self.cuts, strict=True))
+        return tuple(spans_of(*dim, self.mesh.shape, place) for dim in zip(self.shape, self.shardings, strict=True))
 
     def boxes(self, coordinate: Sequence[int] | None = None) -> list[Box]:
-        """The rectangles that make up the piece at `coordinate`. An empty piece has none."""
+        """The rectangles that make up the shard at `coordinate`. An empty shard has none."""
         per_dim = []
         for spans in self.spans(coordinate):
             ends = itertools.accumulate(stop - start for start, stop in spans)
@@ -159,14 +170,14 @@ class Layout:
 
     def positions(self, dim: int, device: torch.device | str = "cpu") -> torch.Tensor:
         """The global index of each of this rank's places along `dim`."""
-        spans = spans_of(self.shape[dim], self.cuts[dim], self.mesh.shape, self.coordinate) or ((0, 0),)
+        spans = spans_of(self.shape[dim], self.shardings[dim], self.mesh.shape, self.coordinate) or ((0, 0),)
         return torch.cat([torch.arange(*span, device=device) for span in spans])
 
     def __repr__(self) -> str:
         """Reads like `[7/dp(4,3), 3*768/tp] sum(sp)`. It is the same on every rank."""
         names = self.mesh.mesh_dim_names or [f"axis{axis}" for axis in range(self.mesh.ndim)]
         dims = []
-        for length, cut in zip(self.shape, self.cuts, strict=True):
+        for length, cut in zip(self.shape, self.shardings, strict=True):
             blocks = blocks_of(length, cut) if cut else length
             words = [str(blocks)] if blocks != 1 or not cut else []
             for factor in cut:
@@ -177,7 +188,7 @@ class Layout:
         return f"[{', '.join(dims)}]{pending}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.mesh, tuple(self.shape), self.cuts, self.partial, self.strides)
+        return Layout, (self.mesh, tuple(self.shape), self.shardings, self.partial, self.strides)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

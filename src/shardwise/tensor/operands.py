@@ -15,37 +15,37 @@ from shardwise.tensor.redistribute import combine, move
 
 
 class Reduced(NamedTuple):
-    """A pending sum that has been finished once, and need not be again while neither side changes."""
+    """A partial sum that has been finished once, and need not be again while neither side changes."""
 
     versions: tuple[int | None, int | None]
-    piece: Tensor
+    shard: Tensor
     layout: Layout
 
 
-def piece_of(value: Tensor, layout: Layout) -> Tensor:
-    """This rank's piece of `value` in `layout`. It may share memory with `value` or a cache, so do not write to it."""
+def shard_of(value: Tensor, layout: Layout) -> Tensor:
+    """This rank's shard of `value` in `layout`. It may share memory with `value` or a cache, so do not write to it."""
     if not isinstance(value, DTensor):
         source = Layout(layout.mesh, value.shape)
         return move(enter(value, source), source, layout)
-    source, piece = value._layout, value._local
+    source, shard = value._layout, value._local
     if not source.partial or layout.partial or layout.mesh is not source.mesh:
-        return move(piece, source, layout)
-    known, tracked = value._reduced, piece.requires_grad and torch.is_grad_enabled()
-    if known and known.versions == (version(piece), version(known.piece)) and known.piece.requires_grad >= tracked:
-        return move(known.piece if tracked else known.piece.detach(), known.layout, layout)
-    result = move(piece, source, layout)
-    versions = version(piece), version(result)
+        return move(shard, source, layout)
+    known, tracked = value._reduced, shard.requires_grad and torch.is_grad_enabled()
+    if known and known.versions == (version(shard), version(known.shard)) and known.shard.requires_grad >= tracked:
+        return move(known.shard if tracked else known.shard.detach(), known.layout, layout)
+    result = move(shard, source, layout)
+    versions = version(shard), version(result)
     value._reduced = None if None in versions else Reduced(versions, result, layout)
     return result
 
 
 def moved(value: Tensor, layout: Layout) -> DTensor:
     """`value` in `layout`, for reading."""
-    return value if isinstance(value, DTensor) and value._layout is layout else wrap(piece_of(value, layout), layout)
+    return value if isinstance(value, DTensor) and value._layout is layout else wrap(shard_of(value, layout), layout)
 
 
 def finished(value: DTensor) -> DTensor:
-    """`value` without a pending sum, for reading."""
+    """`value` without a partial sum, for reading."""
     return moved(value, value._layout.with_partial(())) if value._layout.partial else value
 
 
@@ -54,14 +54,14 @@ def lifted(value: Tensor, mesh: DeviceMesh) -> DTensor:
     if not isinstance(value, DTensor):
         return moved(value, Layout(mesh, value.shape))
     layout = value._layout
-    return value if layout.mesh is mesh else moved(value, Layout(mesh, layout.shape, layout.cuts, layout.partial))
+    return value if layout.mesh is mesh else moved(value, Layout(mesh, layout.shape, layout.shardings, layout.partial))
 
 
-def result_of(piece: Tensor, layout: Layout) -> DTensor:
+def result_of(shard: Tensor, layout: Layout) -> DTensor:
     """Wraps an op's result. A single number's sum is finished at once, so that one rank alone may read it."""
     if layout.partial and not layout.shape:
-        return wrap(combine(piece, layout.mesh, layout.partial), layout.with_partial(()))
-    return wrap(piece, layout)
+        return wrap(combine(shard, layout.mesh, layout.partial), layout.with_partial(()))
+    return wrap(shard, layout)
 
 
 def mesh_of(values: Iterable[Any]) -> DeviceMesh:

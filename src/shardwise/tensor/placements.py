@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.cuts import Cut, Factor, blocks_of, chunk_sizes, outer_part, scaled
 from shardwise.tensor.layout import Layout
+from shardwise.tensor.sharding import Factor, Sharding, blocks_of, chunk_sizes, outer_part, scaled
 
 
 class Placement:
@@ -48,7 +48,7 @@ class Shard(Placement):
     """Reads `dim` as `blocks` equal parts, cuts each in steps of `unit`, and gives rank r `sizes[r]` steps.
 
     Without `sizes` the steps are shared out as `torch.chunk` does. A later axis with the same dim and `blocks` cuts
-    the pieces of the earlier one, and its `sizes` may list all the resulting pieces. A Shard read from a tensor equals
+    the shards of the earlier one, and its `sizes` may list all the resulting shards. A Shard read from a tensor equals
     every Shard that would cut that tensor in the same way.
     """
 
@@ -132,13 +132,13 @@ def shards_by_dim(placements: Sequence[Placement], ndim: int) -> dict[int, list[
 
 def to_layout(mesh: DeviceMesh, shape: Sequence[int], placements: Sequence[Placement] | None) -> Layout:
     placements = checked(mesh, placements)
-    cuts: list[Cut] = [()] * len(shape)
+    cuts: list[Sharding] = [()] * len(shape)
     for dim, shards in shards_by_dim(placements, len(shape)).items():
         cuts[dim] = _to_cut(shape[dim], shards, mesh.shape)
     return Layout(mesh, shape, cuts, tuple(axis for axis, each in enumerate(placements) if each.is_partial()))
 
 
-def _to_cut(length: int, shards: list[tuple[int, Shard]], grid: Sequence[int]) -> Cut:
+def _to_cut(length: int, shards: list[tuple[int, Shard]], grid: Sequence[int]) -> Sharding:
     factors: list[Factor] = []
     for axis, shard in shards:
         if length % shard.blocks:
@@ -150,7 +150,7 @@ def _to_cut(length: int, shards: list[tuple[int, Shard]], grid: Sequence[int]) -
         elif factors:
             outer = factors[-1]
             if any(size % period for size in outer.sizes):
-                raise ValueError(f"The blocks of {shard} cross another axis's pieces. Give that axis unit={period}.")
+                raise ValueError(f"The blocks of {shard} cross another axis's shards. Give that axis unit={period}.")
             factors[-1] = Factor(outer.length // period, outer.axes, tuple(size // period for size in outer.sizes))
         factors.append(Factor(period, (*last.axes, axis), shard._split(last.sizes, grid[axis])))
     return tuple(factors)
@@ -159,14 +159,14 @@ def _to_cut(length: int, shards: list[tuple[int, Shard]], grid: Sequence[int]) -
 def to_placements(layout: Layout) -> tuple[Placement, ...]:
     grid = layout.mesh.shape
     placements: list[Placement] = [Partial() if axis in layout.partial else Replicate() for axis in range(len(grid))]
-    for dim, cut in enumerate(layout.cuts):
+    for dim, cut in enumerate(layout.shardings):
         cut = _nested(cut)
         blocks = blocks_of(layout.shape[dim], cut)
         for index, factor in enumerate(cut):
             whole = scaled(factor, math.prod(inner.length for inner in cut[index + 1 :]))
             for depth, axis in enumerate(factor.axes):
                 outer, sizes = outer_part(whole, depth, grid).sizes, outer_part(whole, depth + 1, grid).sizes
-                # The lengths of several factors cannot be told from the pieces, so they are always written out.
+                # The lengths of several factors cannot be told from the shards, so they are always written out.
                 usual = len(cut) == 1 and Shard(dim)._split(outer, grid[axis]) == sizes
                 seen = _Seen(len(layout.shape), depth, outer, sizes)
                 placements[axis] = Shard(dim, None if usual else sizes, blocks=blocks, _seen=seen)
@@ -174,7 +174,7 @@ def to_placements(layout: Layout) -> tuple[Placement, ...]:
     return tuple(placements)
 
 
-def _nested(cut: Cut) -> Cut:
+def _nested(cut: Sharding) -> Sharding:
     """Folds each factor of length 1 into the next, since `blocks` could not tell the two apart."""
     factors: list[Factor] = []
     for factor in cut:

@@ -9,51 +9,51 @@ from torch import Tensor
 from shardwise.collectives.operands import dense
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.moves import Exchange, Once, Part, Side, Sum, Take, plan_move
+from shardwise.tensor.redistribute_plan import Exchange, Once, Part, Side, Sum, Take, plan_move
 
 
-def move(piece: Tensor, source: Layout, target: Layout) -> Tensor:
-    """This rank's piece in `target`. It is differentiable, and may be `piece` itself or a view of it."""
+def move(shard: Tensor, source: Layout, target: Layout) -> Tensor:
+    """This rank's shard in `target`. It is differentiable, and may be `shard` itself or a view of it."""
     if source is target:
-        return piece
+        return shard
     for step in plan_move(source, target):
         if isinstance(step, Take):
-            piece = piece[step.where]
+            shard = shard[step.where]
         elif isinstance(step, Sum):
-            piece = combine(piece, source.mesh, step.axes)
+            shard = combine(shard, source.mesh, step.axes)
         elif isinstance(step, Once):
-            piece = keep_if(piece, step.keep)
+            shard = keep_if(shard, step.keep)
         else:
-            piece = exchanged(piece, step, _device(piece, source, target))
-    return piece
+            shard = exchanged(shard, step, _device(shard, source, target))
+    return shard
 
 
-def exchanged(piece: Tensor, step: Exchange, device: torch.device) -> Tensor:
-    """The piece that `step` leaves on this rank, on `device`. It is differentiable."""
-    if piece.requires_grad and torch.is_grad_enabled():
-        return _Exchanging.apply(piece, step, device)
-    return _exchange(piece, step, device)
+def exchanged(shard: Tensor, step: Exchange, device: torch.device) -> Tensor:
+    """The shard that `step` leaves on this rank, on `device`. It is differentiable."""
+    if shard.requires_grad and torch.is_grad_enabled():
+        return _Exchanging.apply(shard, step, device)
+    return _exchange(shard, step, device)
 
 
-def combine(piece: Tensor, mesh: DeviceMesh, axes: tuple[int, ...], op: str = "sum") -> Tensor:
+def combine(shard: Tensor, mesh: DeviceMesh, axes: tuple[int, ...], op: str = "sum") -> Tensor:
     """All-reduces along `axes`. Only a sum is differentiable."""
-    if not axes or piece.is_meta:
-        return piece
-    if op == "sum" and piece.requires_grad and torch.is_grad_enabled():
-        return _Summing.apply(piece, mesh, axes)
-    piece = dense(piece)
-    result = torch.empty_like(piece, memory_format=torch.contiguous_format)
-    mesh._group(axes).all_reduce((piece,), (result,), op)
+    if not axes or shard.is_meta:
+        return shard
+    if op == "sum" and shard.requires_grad and torch.is_grad_enabled():
+        return _Summing.apply(shard, mesh, axes)
+    shard = dense(shard)
+    result = torch.empty_like(shard, memory_format=torch.contiguous_format)
+    mesh._group(axes).all_reduce((shard,), (result,), op)
     return result
 
 
-def keep_if(piece: Tensor, keep: bool) -> Tensor:
-    """`piece` or zeros, with the same graph either way, so that backward makes the same calls on every rank."""
-    return torch.where(torch.tensor(keep, device=piece.device), piece, piece.new_zeros(()))
+def keep_if(shard: Tensor, keep: bool) -> Tensor:
+    """`shard` or zeros, with the same graph either way, so that backward makes the same calls on every rank."""
+    return torch.where(torch.tensor(keep, device=shard.device), shard, shard.new_zeros(()))
 
 
 def connected(result: Tensor, inputs: Sequence[Any]) -> Tensor:
-    """`result`, tied to `inputs` so that backward reaches them even where this rank's piece did not use them."""
+    """`result`, tied to `inputs` so that backward reaches them even where this rank's shard did not use them."""
     tracked = [each for each in inputs if isinstance(each, Tensor) and each.requires_grad]
     if not tracked or not torch.is_grad_enabled() or not (result.is_floating_point() or result.is_complex()):
         return result
@@ -62,9 +62,9 @@ def connected(result: Tensor, inputs: Sequence[Any]) -> Tensor:
 
 class _Summing(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, piece: Tensor, mesh: DeviceMesh, axes: tuple[int, ...]) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, mesh: DeviceMesh, axes: tuple[int, ...]) -> Tensor:
         ctx.along = mesh, axes
-        return combine(piece, mesh, axes)
+        return combine(shard, mesh, axes)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -87,9 +87,9 @@ class _Connecting(torch.autograd.Function):
 
 class _Exchanging(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, piece: Tensor, step: Exchange, device: torch.device) -> Tensor:
-        ctx.step, ctx.device = step, piece.device
-        return _exchange(piece, step, device)
+    def forward(ctx: Any, shard: Tensor, step: Exchange, device: torch.device) -> Tensor:
+        ctx.step, ctx.device = step, shard.device
+        return _exchange(shard, step, device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -97,19 +97,19 @@ class _Exchanging(torch.autograd.Function):
         return run(grad, ctx.step.transposed(), ctx.device), None, None
 
 
-def _device(piece: Tensor, source: Layout, target: Layout) -> torch.device:
+def _device(shard: Tensor, source: Layout, target: Layout) -> torch.device:
     if target.outside:
         return torch.device("meta")
-    return torch.device(target.mesh.device_type) if source.outside else piece.device
+    return torch.device(target.mesh.device_type) if source.outside else shard.device
 
 
-def _exchange(piece: Tensor, step: Exchange, device: torch.device) -> Tensor:
+def _exchange(shard: Tensor, step: Exchange, device: torch.device) -> Tensor:
     source, target, group = step.source, step.target, step.group
-    result = (torch.empty if target.exact else torch.zeros)(target.shape, dtype=piece.dtype, device=device)
-    if piece.is_meta and result.is_meta:
+    result = (torch.empty if target.exact else torch.zeros)(target.shape, dtype=shard.dtype, device=device)
+    if shard.is_meta and result.is_meta:
         return result
-    like = result if piece.is_meta else piece
-    sent = received = _pack(piece, source, like)
+    like = result if shard.is_meta else shard
+    sent = received = _pack(shard, source, like)
     if group is not None:
         direct = target.direct and not result.is_meta
         received = result.view(-1) if direct else like.new_empty(sum(target.counts))
@@ -135,11 +135,11 @@ def land(share: Tensor, result: Tensor, part: Part, side: Side) -> None:
         result[part.where] += share
 
 
-def _pack(piece: Tensor, side: Side, like: Tensor) -> Tensor:
-    if side.direct and not piece.is_meta:
-        return dense(piece).view(-1)
+def _pack(shard: Tensor, side: Side, like: Tensor) -> Tensor:
+    if side.direct and not shard.is_meta:
+        return dense(shard).view(-1)
     buffer = like.new_empty(sum(side.counts))
     for part, share in zip(side.parts, buffer.split_with_sizes(side.counts), strict=True):
         if part is not None:
-            share.view(part.shape).copy_(piece[part.where])
+            share.view(part.shape).copy_(shard[part.where])
     return buffer

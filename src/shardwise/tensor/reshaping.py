@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardwise.tensor.cuts import Cut, Factor, axes_of, blocks_of, local_length, piece_index, with_axis
 from shardwise.tensor.layout import Layout, contiguous_strides
+from shardwise.tensor.sharding import Factor, Sharding, axes_of, blocks_of, local_length, shard_index, with_axis
 
 
 class _Pattern(NamedTuple):
@@ -27,12 +27,12 @@ def reshape_plan(layout: Layout, shape: Sequence[int]) -> tuple[Layout, Layout]:
         return layout, result
     grid, strides = layout.mesh.shape, contiguous_strides(shape)
     lost = [pattern for pattern in _patterns(layout) if _home(pattern, layout.shape, shape, strides) is None]
-    fewer, result = reshape_plan(layout.without_cuts([axis for pattern in lost for axis in pattern.axes]), shape)
+    fewer, result = reshape_plan(layout.unsharded([axis for pattern in lost for axis in pattern.axes]), shape)
     for pattern in lost:  # cut again, between the steps of the new dim, if the old shape can say that
         dim = next((dim for dim, stride in enumerate(strides) if stride < pattern.period), None)
         for axis in pattern.axes:
             if dim is not None and grid[axis] > 1:
-                recut = result.with_cut(dim, with_axis(shape[dim], result.cuts[dim], axis, grid))
+                recut = result.with_sharding(dim, with_axis(shape[dim], result.shardings[dim], axis, grid))
                 if (before := _reshaped(recut, layout.shape)) is not None:
                     fewer, result = before, recut
     return fewer, result
@@ -42,7 +42,7 @@ def _reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
     if 0 in shape:  # no element has an owner, so only the cuts of the unchanged leading dims are kept
         same = [tuple(layout.shape[: dim + 1]) == tuple(shape[: dim + 1]) for dim in range(len(shape))]
         return Layout(
-            layout.mesh, shape, [layout.cuts[dim] if kept else () for dim, kept in enumerate(same)], layout.partial
+            layout.mesh, shape, [layout.shardings[dim] if kept else () for dim, kept in enumerate(same)], layout.partial
         )
     strides = contiguous_strides(shape)
     homes: dict[int, list[_Pattern]] = {}
@@ -51,7 +51,7 @@ def _reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
         if dim is None:
             return None
         homes.setdefault(dim, []).append(pattern)
-    cuts: list[Cut] = [()] * len(shape)
+    cuts: list[Sharding] = [()] * len(shape)
     for dim, patterns in homes.items():
         steps = [*(pattern.period for pattern in patterns[1:]), strides[dim]]
         cuts[dim] = tuple(
@@ -63,7 +63,7 @@ def _reshaped(layout: Layout, shape: Sequence[int]) -> Layout | None:
 
 def _patterns(layout: Layout) -> list[_Pattern]:
     found = []
-    for dim, cut in enumerate(layout.cuts):
+    for dim, cut in enumerate(layout.shardings):
         step = math.prod(layout.shape[dim + 1 :]) * math.prod([factor.length for factor in cut]) if cut else 0
         for factor in cut:
             period, step = step, step // factor.length
@@ -86,9 +86,9 @@ def _home(pattern: _Pattern, old: Sequence[int], new: Sequence[int], strides: Se
     return next((dim for dim in reversed(fitting) if new[dim] > 1), None)
 
 
-def sliced(layout: Layout, dim: int, places: range) -> tuple[Cut, slice] | None:
-    """The cut of `places` of a dim, and the slice that takes them from this rank's piece. None if no cut says it."""
-    length, cut = layout.shape[dim], layout.cuts[dim]
+def sliced(layout: Layout, dim: int, places: range) -> tuple[Sharding, slice] | None:
+    """The cut of `places` of a dim, and the slice that takes them from this rank's shard. None if no cut says it."""
+    length, cut = layout.shape[dim], layout.shardings[dim]
     grid, coordinate = layout.mesh.shape, layout.coordinate
     if not cut:
         return (), slice(places.start, places.stop, places.step)
@@ -113,7 +113,7 @@ def sliced(layout: Layout, dim: int, places: range) -> tuple[Cut, slice] | None:
     edges = [sum(outer.sizes[:index]) for index in range(len(outer.sizes) + 1)]
     before = [len(range(steps.start, min(edge, steps.stop), step)) for edge in edges]
     sizes = tuple(high - low for low, high in itertools.pairwise(before))
-    mine = piece_index(outer, grid, coordinate)
+    mine = shard_index(outer, grid, coordinate)
     held_unit = local_length(unit, cut[1:], grid, coordinate)
     first = block * held + max(0, steps.start + before[mine] * step - edges[mine]) * held_unit
     taken = slice(first, first + ((sizes[mine] - 1) * step + 1) * held_unit, step) if sizes[mine] else slice(0, 0)

@@ -1,7 +1,7 @@
 """Finds layouts for an op from the labels of its dims. Planning is pure and cached, and running is dull.
 
 Dims with one label are cut alike. A dim labelled None stays whole. A label that no output has is summed over, so
-cutting it leaves a pending sum. A dim of length 1 whose label is longer elsewhere is broadcast.
+cutting it leaves a partial sum. A dim of length 1 whose label is longer elsewhere is broadcast.
 """
 
 import functools
@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.cuts import Cut, axes_of, with_axis, without_axes
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import CACHE_SIZE, Layout
-from shardwise.tensor.operands import mesh_of, piece_of, result_of
+from shardwise.tensor.operands import mesh_of, result_of, shard_of
 from shardwise.tensor.redistribute import connected
+from shardwise.tensor.sharding import Sharding, axes_of, with_axis, without_axes
 
 Dims = tuple[Hashable | None, ...]
 Shapes = Sequence[Sequence[int] | None]
@@ -46,21 +46,21 @@ class Plan:
     inputs: list[Layout | None]
     moves: list[tuple[int, Layout, bool]]  # with whether the operand is plain, and is needed as it is
     lengths: dict[Hashable, int]
-    shared: dict[Hashable, Cut]  # by label
+    shared: dict[Hashable, Sharding]  # by label
     partial: tuple[int, ...]
     strides: tuple[int, ...] | None
-    thin: bool  # some operand's piece is empty here
+    thin: bool  # some operand's shard is empty here
     outputs: dict[tuple[int, tuple[int, ...]], Layout]
 
-    def result(self, piece: Any, pieces: Sequence[Any], index: int = 0) -> Any:
-        """Wraps the `index`-th output, which the op made from `pieces`."""
-        if not isinstance(piece, Tensor):
-            return piece
-        layout = self.outputs.get((index, piece.shape)) or self._output(index, piece.shape)
-        # An elementwise kernel builds its usual graph on empty pieces, and may have no gradient on any rank.
+    def result(self, shard: Any, shards: Sequence[Any], index: int = 0) -> Any:
+        """Wraps the `index`-th output, which the op made from `shards`."""
+        if not isinstance(shard, Tensor):
+            return shard
+        layout = self.outputs.get((index, shard.shape)) or self._output(index, shard.shape)
+        # An elementwise kernel builds its usual graph on empty shards, and may have no gradient on any rank.
         if self.thin and not self.labels.elementwise:
-            piece = connected(piece, pieces)
-        return result_of(piece, layout) if self.partial else wrap(piece, layout)
+            shard = connected(shard, shards)
+        return result_of(shard, layout) if self.partial else wrap(shard, layout)
 
     def _output(self, index: int, local_shape: tuple[int, ...]) -> Layout:
         labels = self.labels.outputs[index]
@@ -72,43 +72,43 @@ class Plan:
             if layout.local_shape == local_shape:
                 self.outputs[index, local_shape] = layout
                 return layout
-        raise RuntimeError(f"The op gave a piece of shape {list(local_shape)}, which does not fit its rule's {labels}.")
+        raise RuntimeError(f"The op gave a shard of shape {list(local_shape)}, which does not fit its rule's {labels}.")
 
 
 _plans: dict[tuple[Any, ...], Plan] = {}
 
 
 def solve(labeller: Labeller, operands: Sequence[Any], *params: Hashable) -> tuple[Plan, list[Any]]:
-    """The plan for `operands`, and their pieces where it wants them. Values that are not tensors pass through."""
+    """The plan for `operands`, and their shards where it wants them. Values that are not tensors pass through."""
     key: list[Any] = [labeller, params]
-    pieces = []
+    shards = []
     for operand in operands:
         if type(operand) is DTensor:
             key.append(operand._layout)
-            pieces.append(operand._local)
+            shards.append(operand._local)
         else:
             key.append(operand.shape if isinstance(operand, Tensor) else None)
-            pieces.append(operand)
+            shards.append(operand)
     plan = _plans.get(tuple(key))
     if plan is None:
         if len(_plans) > CACHE_SIZE:
             _plans.clear()
         plan = _plans[tuple(key)] = _plan(labeller, params, mesh_of(operands), key[2:])
     for index, layout, only_enters in plan.moves:
-        if not only_enters or pieces[index].requires_grad:
-            pieces[index] = piece_of(operands[index], layout)
-    return plan, pieces
+        if not only_enters or shards[index].requires_grad:
+            shards[index] = shard_of(operands[index], layout)
+    return plan, shards
 
 
 def run(labeller: Labeller, function: Callable[..., Any], operands: Sequence[Any], *params: Hashable) -> Any:
-    """Calls `function` on the operands' pieces, and wraps the tensor or the tuple of tensors that it gives."""
-    plan, pieces = solve(labeller, operands, *params)
-    result = function(*pieces)
+    """Calls `function` on the operands' shards, and wraps the tensor or the tuple of tensors that it gives."""
+    plan, shards = solve(labeller, operands, *params)
+    result = function(*shards)
     if isinstance(result, Tensor):
-        return plan.result(result, pieces)
+        return plan.result(result, shards)
     if result is NotImplemented:  # as an operator answers an operand of a foreign type
         return result
-    return type(result)([plan.result(each, pieces, index) for index, each in enumerate(result)])
+    return type(result)([plan.result(each, shards, index) for index, each in enumerate(result)])
 
 
 @functools.cache
@@ -171,7 +171,7 @@ def _plan(labeller: Labeller, params: tuple[Any, ...], mesh: DeviceMesh, keys: l
     for index, layout, dims in operands:
         cuts = tuple([plan.shared.get(label, ()) for label in dims])
         partial = plan.partial if index in labels.added else tuple(passing)
-        if type(keys[index]) is not Layout or (layout.mesh, layout.cuts, layout.partial) != (mesh, cuts, partial):
+        if type(keys[index]) is not Layout or (layout.mesh, layout.shardings, layout.partial) != (mesh, cuts, partial):
             source, layout = layout, Layout(mesh, layout.shape, cuts, partial)
             plan.moves.append((index, layout, source is layout and not layout.outside))
         plan.inputs[index] = layout
@@ -231,13 +231,13 @@ def _choose(
 
 def _common_cut(
     label: Hashable, axes: list[int], operands: list[_Operand], labels: Labels, lengths: dict[Hashable, int]
-) -> Cut:
+) -> Sharding:
     """Adopts the cut of the largest operand that has the most of `axes` there, so that the smaller ones move."""
     grid = operands[0].layout.mesh.shape
-    best: Cut = ()
+    best: Sharding = ()
     best_score = (0, 0)
     for _, layout, dims in operands[:1] if labels.pinned else operands:
-        cut = layout.cuts[dims.index(label)] if label in dims else ()
+        cut = layout.shardings[dims.index(label)] if label in dims else ()
         if cut and cut != best:
             unwanted = [axis for axis in axes_of(cut) if axis not in axes]
             cut = without_axes(cut, unwanted, grid) if unwanted else cut

@@ -2,6 +2,6 @@
 
 from shardwise.training.check import check
 from shardwise.training.checkpoints import load, save
-from shardwise.training.takeover import parallelize
+from shardwise.training.parallelize import parallelize
 
 __all__ = ["check", "load", "parallelize", "save"]

@@ -16,13 +16,13 @@ from shardwise.mesh import make_mesh, parse_mesh
 from shardwise.pipelining.pipe import Pipe
 from shardwise.runtime import record, simulate
 from shardwise.tensor.dtensor import DTensor
-from shardwise.training.conventions import Signature, own_loss
-from shardwise.training.loading import Reader
+from shardwise.training.loss import WeightFn
+from shardwise.training.models.signature import Signature, own_loss
+from shardwise.training.parallelize import parallelize
 from shardwise.training.passes import LossFn
+from shardwise.training.pretrained.load import Reader
 from shardwise.training.report import RankUse, Report
 from shardwise.training.state import list_entries, state_of
-from shardwise.training.takeover import parallelize
-from shardwise.training.weighting import WeightFn
 
 # Many models compute norms and losses in float32 whatever their dtype, so float64 cannot be held to much more.
 _TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}
@@ -171,7 +171,7 @@ def _compared_step(model: Any, batch: Any, step: Callable[..., Tensor], referenc
         assert isinstance(parameter, DTensor)
         weight_bytes += parameter._local.nbytes
         if (expected := reference.gradients.get(entry.names[0])) is not None:
-            # Each rank's own piece is compared, so that replicas which disagree are seen too.
+            # Each rank's own shard is compared, so that replicas which disagree are seen too.
             gradient: Any = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             scale = max(_largest(expected), floor)
             parts = (_error(gradient._local[place], expected[box], scale) for box, place in gradient._layout.boxes())

@@ -9,21 +9,20 @@ import torch
 from torch import Tensor
 
 from shardwise.pipelining.executor import Executor, Message, Weights
-from shardwise.pipelining.trees import Path, map_leaves
 from shardwise.sequence.methods import attention_method
-from shardwise.tensor import keys
+from shardwise.tensor import rng
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.rules.loss import SeenLoss, watching_losses
-from shardwise.training.batches import Batch
-from shardwise.training.conventions import own_loss
-from shardwise.training.division import Call
-from shardwise.training.loss_weights import LossWeights
-from shardwise.training.placing import plain_parameters
-from shardwise.training.randomness import keys_for
-from shardwise.training.weighting import WeightFn, Weighting
+from shardwise.training.batch import Batch
+from shardwise.training.distribute import plain_parameters
+from shardwise.training.loss import LossWeights, WeightFn, Weighting
+from shardwise.training.models.signature import own_loss
+from shardwise.training.pipeline.split import Call
+from shardwise.training.rng import keys_for
+from shardwise.trees import Path, map_leaves
 
 if TYPE_CHECKING:
-    from shardwise.training.steps import Steps
+    from shardwise.training.step import Steps
 
 LossFn = Callable[[Any, Mapping[str, Any]], Tensor]
 
@@ -47,7 +46,7 @@ class _Passes(ABC):
         part = self._batch.microbatch(microbatch)
 
         def run() -> Any:
-            given = map_leaves(_piece, part) if self._plain else part
+            given = map_leaves(_shard, part) if self._plain else part
             steps.running = True
             try:
                 return self._run_stage(stage, received, Call(self._function, *self._batch.passing.arguments(given)))
@@ -66,7 +65,7 @@ class _Passes(ABC):
         """Forward needs it too. Backward does because it may run parts of forward again."""
         batch = self._batch
         rows = None if batch.microbatches == 1 else batch.rows_of(microbatch)
-        with keys.scope(self._keys[stage, microbatch], rows, batch.rows), attention_method(self._steps.attention):
+        with rng.scope(self._keys[stage, microbatch], rows, batch.rows), attention_method(self._steps.attention):
             yield
 
     @abstractmethod
@@ -111,7 +110,7 @@ class Training(_Passes):
         return self.weighting.weighted(microbatch, loss if not loss.ndim else loss.reshape(()), ops)
 
 
-def _piece(_: Path, value: Any) -> Any:
+def _shard(_: Path, value: Any) -> Any:
     return value._local if isinstance(value, DTensor) else value
 
 

@@ -3,7 +3,7 @@
 from mmap import mmap
 from typing import NewType
 
-from shardwise.transport.shm import ShmChannel
+from shardwise.transport.shm.channel import ShmChannel
 
 Endpoint = NewType("Endpoint", object)
 Operation = NewType("Operation", object)

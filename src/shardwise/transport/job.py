@@ -16,12 +16,12 @@ import torch.distributed as dist
 
 from shardwise.transport import calls
 from shardwise.transport.channel import Channel
-from shardwise.transport.encoding import MAX_RANKS
-from shardwise.transport.gloo import GlooChannel, Network
+from shardwise.transport.gloo.channel import GlooChannel, Network
 from shardwise.transport.plans import Route, fingerprint
+from shardwise.transport.shm.encoding import MAX_RANKS
 
 if TYPE_CHECKING:
-    from shardwise.transport.shm import Endpoint
+    from shardwise.transport.shm.channel import Endpoint
 
 DEFAULT_TIMEOUT = 1800.0
 _ASKED_FOR = "SHARDWISE_TRANSPORT=gloo"
@@ -89,8 +89,8 @@ class Job:
         return dict(zip(self.ranks, map(pickle.loads, self.store.multi_get(keys)), strict=True))
 
     def _share_memory(self, listener: socket.socket, greetings: list[_Greeting], ranks: list[int]) -> str | None:
-        from shardwise.transport import segment
-        from shardwise.transport.shm import Endpoint, core_bytes
+        from shardwise.transport.shm import segment
+        from shardwise.transport.shm.channel import Endpoint, core_bytes
 
         try:
             first = self.rank == ranks[0]
@@ -115,7 +115,7 @@ class Job:
         """The channel that the members of `ranks` get who ask for the same `name`."""
         route = Route(tuple(ranks), ranks.index(self.rank), fingerprint((name, tuple(ranks))))
         if self._endpoint is not None and self._neighbours.issuperset(ranks):
-            from shardwise.transport.shm import ShmChannel
+            from shardwise.transport.shm.channel import ShmChannel
 
             return ShmChannel(self._endpoint, route, timeout)
         assert self._network is not None
@@ -157,13 +157,13 @@ def _greet(stack: contextlib.ExitStack) -> tuple[_Greeting, socket.socket | None
     greeting = _Greeting(socket.gethostname(), b"", frozenset(), "this is not Linux", wish)
     if sys.platform != "linux":
         return greeting, None
-    from shardwise.transport import segment
+    from shardwise.transport.shm import segment
 
     try:
         greeting = greeting._replace(host=segment.host_identity(), cores=frozenset(os.sched_getaffinity(0)))
         if choice == "gloo":
             return greeting._replace(obstacle=_ASKED_FOR), None
-        import shardwise.transport.shm  # noqa: F401
+        import shardwise.transport.shm.channel  # noqa: F401
 
         listener = stack.enter_context(segment.listen())
     except ImportError:

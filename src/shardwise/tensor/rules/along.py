@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.tensor.cuts import Factor, is_simple, piece_index
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import fallback
@@ -19,6 +18,7 @@ from shardwise.tensor.redistribute import move
 from shardwise.tensor.rules.labelled import holds_tensor, run_filled, through_copy
 from shardwise.tensor.rules.reduction import wide
 from shardwise.tensor.rules.slicing import wrapped_dim
+from shardwise.tensor.sharding import Factor, is_simple, shard_index
 from shardwise.tensor.solver import Labels, Shapes
 
 
@@ -66,7 +66,7 @@ def along(func: Op, input: Tensor, dim: Any, keepdim: bool, /, *args: Any, **kwa
     dims = tuple({wrapped_dim(each, input.ndim) for each in given})
     if len(dims) >= input.ndim or holds_tensor((*args, *kwargs.values())):
         return fallback(func, input, *args, **kwargs)
-    return run_filled(_needing, lambda piece: func(piece, *args, **kwargs), (input,), dims, keepdim)
+    return run_filled(_needing, lambda shard: func(shard, *args, **kwargs), (input,), dims, keepdim)
 
 
 def _from_table(read: Callable[..., Any], reduces: bool, func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,16 +91,16 @@ def cumsum(func: Op, input: DTensor, dim: int, *, dtype: torch.dtype | None = No
     layout = input._layout.with_partial(())
     if not input.ndim or not layout.axes(dim):
         return wrap(func(input._local, dim, dtype=dtype), layout)
-    if not is_simple(layout.shape[dim], layout.cuts[dim]):
+    if not is_simple(layout.shape[dim], layout.shardings[dim]):
         return along(func, input, dim, True, dim, dtype=dtype)
     dtype = dtype or (input.dtype if input.is_floating_point() or input.is_complex() else torch.long)
-    piece = input._local.to(dtype).to(wide(dtype))
-    (factor,) = layout.cuts[dim]
+    shard = input._local.to(dtype).to(wide(dtype))
+    (factor,) = layout.shardings[dim]
     ranks = len(factor.sizes)
-    one_each = layout.with_cut(dim, (Factor(ranks, factor.axes, (1,) * ranks),), ranks)
-    totals = move(piece.sum(dim, True, dtype=piece.dtype), one_each, layout.with_cut(dim, (), ranks))
-    earlier = totals.narrow(dim, 0, piece_index(factor, layout.mesh.shape, layout.coordinate))
-    return wrap((piece.cumsum(dim) + earlier.sum(dim, True)).to(dtype), layout)
+    one_each = layout.with_sharding(dim, (Factor(ranks, factor.axes, (1,) * ranks),), ranks)
+    totals = move(shard.sum(dim, True, dtype=shard.dtype), one_each, layout.with_sharding(dim, (), ranks))
+    earlier = totals.narrow(dim, 0, shard_index(factor, layout.mesh.shape, layout.coordinate))
+    return wrap((shard.cumsum(dim) + earlier.sum(dim, True)).to(dtype), layout)
 
 
 @rule("diff")

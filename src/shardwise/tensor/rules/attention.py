@@ -9,15 +9,14 @@ import torch
 from torch import Tensor
 
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.attending import Dropout, Pieces, attend
-from shardwise.tensor.cuts import Cut, Factor, axes_of, scaled, with_axis, without_axes
+from shardwise.tensor.attending import Dropout, Shards, attend
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.keys import next_key
 from shardwise.tensor.layout import CACHE_SIZE, Layout
-from shardwise.tensor.noise import batch_positions
-from shardwise.tensor.operands import mesh_of, piece_of
+from shardwise.tensor.operands import mesh_of, shard_of
 from shardwise.tensor.redistribute import move
+from shardwise.tensor.rng import batch_positions, next_key
+from shardwise.tensor.sharding import Factor, Sharding, axes_of, scaled, with_axis, without_axes
 
 HEADS, TOKENS = -3, -2
 
@@ -31,12 +30,12 @@ class Arrangement(NamedTuple):
     mask: Layout | None
     computed: Layout  # of the output, cut as `query` is
     result: Layout  # of the output, cut as the caller's query was
-    key_heads: tuple[int, ...] | None  # that of each local query head, unless the piece holds just its own groups
+    key_heads: tuple[int, ...] | None  # that of each local query head, unless the shard holds just its own groups
     crossing: tuple[int, ...]  # the axes along which queries need other ranks' keys
 
 
-Across = Callable[[Pieces, Arrangement], Tensor]
-"""Gives this rank's piece of the output where `crossing` is not empty."""
+Across = Callable[[Shards, Arrangement], Tensor]
+"""Gives this rank's shard of the output where `crossing` is not empty."""
 
 
 def attend_sharded(
@@ -60,17 +59,17 @@ def attend_sharded(
     layouts = [_layout_of(each, mesh) for each in operands]
     where = _arrange(*layouts, is_causal, across is not None)
     targets = where.query, where.key, where.value, where.mask
-    local = _in_one_dtype([piece_of(each, layout) for each, layout in zip(operands, targets, strict=False) if layout])
+    local = _in_one_dtype([shard_of(each, layout) for each, layout in zip(operands, targets, strict=False) if layout])
     mask = local[3] if len(local) > 3 else None
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     dropout = None
     if dropout_p:
-        scores = where.query.with_cut(-1, (), key.shape[TOKENS])
+        scores = where.query.with_sharding(-1, (), key.shape[TOKENS])
         dropout = Dropout(dropout_p, next_key(mesh), *batch_positions(scores))
-    pieces = Pieces(local[0], local[1], local[2], mask, is_causal, scale, dropout)
+    shards = Shards(local[0], local[1], local[2], mask, is_causal, scale, dropout)
     if where.key_heads is not None:
-        pieces = pieces.serving(where.key_heads)
-    output = across(pieces, where) if across and where.crossing and not where.query.outside else attend(pieces)
+        shards = shards.serving(where.key_heads)
+    output = across(shards, where) if across and where.crossing and not where.query.outside else attend(shards)
     output = move(output, where.computed, where.result)
 
     # One device's fused kernel keeps the order of the query's strides, and models count on that when they view it.
@@ -139,18 +138,18 @@ def _layout_of(operand: Tensor, mesh: DeviceMesh) -> Layout:
     return operand._layout if isinstance(operand, DTensor) else Layout(mesh, operand.shape).like(operand)
 
 
-def _in_one_dtype(pieces: list[Tensor]) -> list[Tensor]:
-    """Casts as autocast would, but before anything is sent. A rank with an empty piece refuses what the others do."""
-    device = pieces[0].device.type
+def _in_one_dtype(shards: list[Tensor]) -> list[Tensor]:
+    """Casts as autocast would, but before anything is sent. A rank with an empty shard refuses what the others do."""
+    device = shards[0].device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
-        pieces = [each.to(dtype) if each.is_floating_point() and each.itemsize < 8 else each for each in pieces]
-    dtype = pieces[0].dtype
-    if not dtype.is_floating_point or pieces[1].dtype != dtype or pieces[2].dtype != dtype:
+        shards = [each.to(dtype) if each.is_floating_point() and each.itemsize < 8 else each for each in shards]
+    dtype = shards[0].dtype
+    if not dtype.is_floating_point or shards[1].dtype != dtype or shards[2].dtype != dtype:
         raise RuntimeError("Queries, keys and values need one floating-point dtype.")
-    if len(pieces) > 3 and pieces[3].dtype not in (torch.bool, torch.float32, dtype):
+    if len(shards) > 3 and shards[3].dtype not in (torch.bool, torch.float32, dtype):
         raise RuntimeError("The mask needs to be bool, float32 or of the queries' dtype.")
-    return pieces
+    return shards
 
 
 def _is_token_major(layout: Layout) -> bool:
@@ -176,7 +175,7 @@ def _arrange(query: Layout, key: Layout, value: Layout, *rest: Any) -> Arrangeme
 
     cuts = list(wanted)
     key_heads = _in_groups(cuts[HEADS], group)
-    own = key.cuts[HEADS]
+    own = key.shardings[HEADS]
     if key_heads is None and set(axes_of(own)) == set(axes_of(cuts[HEADS])) and all(min(each.sizes) for each in own):
         cuts[HEADS], key_heads = _times(own, group), own  # the queries go to their keys, which stay where they are
     target = Layout(mesh, query.shape, cuts)
@@ -185,7 +184,7 @@ def _arrange(query: Layout, key: Layout, value: Layout, *rest: Any) -> Arrangeme
     # Keys that every rank holds already, as in cross-attention to a text, can stay so.
     crossing = target.axes(TOKENS) if causal or key.axes(TOKENS) or value.axes(TOKENS) else ()
     crossing = crossing if key.shape[TOKENS] else ()
-    key_tokens = _cut_by(crossing, key.shape[TOKENS], [key.cuts[TOKENS], value.cuts[TOKENS]], mesh)
+    key_tokens = _cut_by(crossing, key.shape[TOKENS], [key.shardings[TOKENS], value.shardings[TOKENS]], mesh)
     key_cuts = [*cuts[:HEADS], key_heads or (), key_tokens, ()]
     return Arrangement(
         target,
@@ -199,26 +198,26 @@ def _arrange(query: Layout, key: Layout, value: Layout, *rest: Any) -> Arrangeme
     )
 
 
-def _query_cuts(query: Layout, key: Layout, value: Layout, masks: Sequence[Layout], group: int) -> list[Cut]:
+def _query_cuts(query: Layout, key: Layout, value: Layout, masks: Sequence[Layout], group: int) -> list[Sharding]:
     """Each axis cuts what it cuts in the first operand that has a use for it."""
     ndim = len(query.shape)
     homes = {axis: dim for axis, dim in query.homes.items() if dim < ndim - 1}
-    options = [[cut] for cut in query.cuts]
+    options = [[cut] for cut in query.shardings]
     for other, reach in ((key, ndim - 1), (value, ndim - 1), *((mask, ndim - 2) for mask in masks)):
         for axis, dim in other.homes.items():
             if dim < reach and other.shape[dim] > 1:
                 homes.setdefault(axis, dim)
                 if other.shape[dim] == query.shape[dim]:
-                    options[dim].append(other.cuts[dim])
+                    options[dim].append(other.shardings[dim])
                 elif dim == ndim + HEADS:
-                    options[dim].append(_times(other.cuts[dim], group))
+                    options[dim].append(_times(other.shardings[dim], group))
     return [
         _cut_by([axis for axis in sorted(homes) if homes[axis] == dim], length, options[dim], query.mesh)
         for dim, length in enumerate(query.shape)
     ]
 
 
-def _cut_by(axes: Sequence[int], length: int, options: Sequence[Cut], mesh: DeviceMesh) -> Cut:
+def _cut_by(axes: Sequence[int], length: int, options: Sequence[Sharding], mesh: DeviceMesh) -> Sharding:
     """A cut by just `axes`, as near as can be to one of `options`."""
     usable = [without_axes(cut, set(axes_of(cut)) - set(axes), mesh.shape) for cut in options]
     best = max(usable, key=lambda cut: len(axes_of(cut)))
@@ -230,21 +229,22 @@ def _cut_by(axes: Sequence[int], length: int, options: Sequence[Cut], mesh: Devi
 
 def _mask_layout(mask: Layout, query: Layout, crossing: tuple[int, ...]) -> Layout:
     cuts = [
-        cut if mine == theirs else () for mine, theirs, cut in zip(mask.shape, query.shape, query.cuts, strict=True)
+        cut if mine == theirs else ()
+        for mine, theirs, cut in zip(mask.shape, query.shape, query.shardings, strict=True)
     ]
     if crossing:  # the sequence layer sends each rank its part, from wherever that is
         stays = mask.axes(TOKENS, -1) == crossing
         marks = [axis for axis, size in enumerate(mask.mesh.shape) if size == 1]
-        cuts[TOKENS:] = mask.without_cuts(marks).cuts[TOKENS:] if stays else [(), ()]
+        cuts[TOKENS:] = mask.unsharded(marks).shardings[TOKENS:] if stays else [(), ()]
     return Layout(query.mesh, mask.shape, cuts)
 
 
-def _times(cut: Cut, group: int) -> Cut:
+def _times(cut: Sharding, group: int) -> Sharding:
     """The cut of the query heads that goes with a cut of the key heads."""
     return (*cut[:-1], scaled(cut[-1], group)) if cut else ()
 
 
-def _in_groups(cut: Cut, group: int) -> Cut | None:
+def _in_groups(cut: Sharding, group: int) -> Sharding | None:
     """The cut of the key heads that goes with a cut of the query heads, if that parts no group."""
     if not cut or group <= 1:
         return cut

@@ -27,7 +27,7 @@ def of_wrapper(func: Op, *args: Any, **kwargs: Any) -> Any:
     "is_inference T.is_pinned T.is_shared T.record_stream T.grad_dtype T.grad_dtype="
 )
 @reads_no_values
-def of_piece(func: Op, input: DTensor, *args: Any) -> Any:
+def of_shard(func: Op, input: DTensor, *args: Any) -> Any:
     return func(input._local, *args)
 
 
@@ -47,7 +47,7 @@ def stride(func: Op, input: DTensor, dim: int | None = None) -> Any:
 @rule("T.is_contiguous")
 @reads_no_values
 def is_contiguous(func: Op, input: DTensor, **kwargs: Any) -> bool:
-    # The piece cannot tell: it may be contiguous on one rank and not on another.
+    # The shard cannot tell: it may be contiguous on one rank and not on another.
     return bool(func(input._layout.stand_in(), **kwargs))
 
 
@@ -56,5 +56,5 @@ def is_contiguous(func: Op, input: DTensor, **kwargs: Any) -> bool:
 def memory(func: Op, *args: Any, **kwargs: Any) -> NoReturn:
     raise ShardwiseError(
         f"A DTensor has no {name_of(func)}(), since its memory is spread over the ranks. "
-        "Use .to_local() for this rank's piece, or .full_tensor() for the whole."
+        "Use .to_local() for this rank's shard, or .full_tensor() for the whole."
     )

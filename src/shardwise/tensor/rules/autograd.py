@@ -9,11 +9,11 @@ from torch.utils.hooks import RemovableHandle
 
 from shardwise._torch.graphs import backward_from
 from shardwise.tensor.aliasing import viewed
-from shardwise.tensor.bridge import shown_gradient, taken_gradient
+from shardwise.tensor.custom_functions import shown_gradient, taken_gradient
 from shardwise.tensor.dispatch import Op, reads_no_values, rule
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.grad_reduction import gradient_of, tracked
 from shardwise.tensor.gradients import inner_gradient, share
-from shardwise.tensor.leaves import gradient_of, tracked
 from shardwise.tensor.operands import finished, moved
 
 
@@ -84,10 +84,10 @@ def backward_method(
     inputs: Any = None,
 ) -> None:
     if type(gradient) is DTensor and type(input) is DTensor and retain_graph is inputs is None and not create_graph:
-        piece, seed, layout = input._local, gradient._local, input._layout
+        shard, seed, layout = input._local, gradient._local, input._layout
         # A gradient that lies as its tensor does has passed all the checks that PyTorch would make.
-        if gradient._layout is layout and piece.requires_grad and seed.dtype is piece.dtype:
-            backward_from([piece], [inner_gradient(seed, layout, layout)])
+        if gradient._layout is layout and shard.requires_grad and seed.dtype is shard.dtype:
+            backward_from([shard], [inner_gradient(seed, layout, layout)])
             return
     backward(torch.autograd.backward, input, gradient, retain_graph, create_graph, inputs=inputs)
 
@@ -95,7 +95,7 @@ def backward_method(
 @rule("autograd.backward")
 def backward(func: Op, tensors: Any, grad_tensors: Any = None, *args: Any, inputs: Any = None, **kwargs: Any) -> None:
     outputs, seeds = _seeded(tensors, grad_tensors)
-    func(outputs, seeds, *args, inputs=None if inputs is None else list(map(_piece, _listed(inputs))), **kwargs)
+    func(outputs, seeds, *args, inputs=None if inputs is None else list(map(_shard, _listed(inputs))), **kwargs)
 
 
 @rule("autograd.grad")
@@ -104,7 +104,7 @@ def gradients(func: Op, outputs: Any, inputs: Any, grad_outputs: Any = None, **k
         raise ValueError("is_grads_batched does not work on DTensors. Loop over the batch of gradients instead.")
     outputs, seeds = _seeded(outputs, grad_outputs)
     inputs = _listed(inputs)
-    found = func(outputs, list(map(_piece, inputs)), seeds, **kwargs)
+    found = func(outputs, list(map(_shard, inputs)), seeds, **kwargs)
     with torch.set_grad_enabled(bool(kwargs.get("create_graph"))):
         return tuple(
             finished(shown_gradient(grad, each._layout)) if isinstance(each, DTensor) and grad is not None else grad  # type: ignore[arg-type]
@@ -113,7 +113,7 @@ def gradients(func: Op, outputs: Any, inputs: Any, grad_outputs: Any = None, **k
 
 
 def _seeded(outputs: Any, given: Any) -> tuple[list[Any], list[Any]]:
-    """The pieces from which backward starts, and their gradients as autograd holds them."""
+    """The shards from which backward starts, and their gradients as autograd holds them."""
     outputs = _listed(outputs)
     given = [None] * len(outputs) if given is None else _listed(given)
     seeds = []
@@ -129,12 +129,12 @@ def _seeded(outputs: Any, given: Any) -> tuple[list[Any], list[Any]]:
             )
         else:
             seeds.append(taken_gradient(seed, layout))
-    return list(map(_piece, outputs)), seeds
+    return list(map(_shard, outputs)), seeds
 
 
 def _listed(values: Any) -> Sequence[Any]:
     return values if isinstance(values, list | tuple) else [values]
 
 
-def _piece(value: Any) -> Any:
+def _shard(value: Any) -> Any:
     return value._local if isinstance(value, DTensor) else value

@@ -10,7 +10,7 @@ from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.operands import finished
-from shardwise.tensor.rules.labelled import is_cut, run_filled
+from shardwise.tensor.rules.labelled import is_sharded, run_filled
 from shardwise.tensor.rules.loss import chosen_reduction, reduced_loss
 from shardwise.tensor.rules.normalization import per_channel
 from shardwise.tensor.rules.reduction import wide
@@ -68,11 +68,11 @@ def class_loss(
     if target.shape != (input.shape if probabilities else (input.shape[0], *input.shape[2:])):
         raise ValueError(f"Targets of shape {list(target.shape)} do not fit scores of shape {list(input.shape)}.")
 
-    def on_pieces(*pieces: Tensor) -> Tensor:
-        return func(*pieces, ignore_index=ignore_index, reduction="none", **smoothing)
+    def on_shards(*shards: Tensor) -> Tensor:
+        return func(*shards, ignore_index=ignore_index, reduction="none", **smoothing)
 
-    if is_cut(input, 1):
+    if is_sharded(input, 1):
         losses = _with_cut_classes(func, input, target, weight, ignore_index, **smoothing)
     else:
-        losses = run_filled(_with_whole_classes, on_pieces, (input, target, weight))
+        losses = run_filled(_with_whole_classes, on_shards, (input, target, weight))
     return reduced_loss(losses, reduction, None if probabilities else _class_counts(target, weight, ignore_index))

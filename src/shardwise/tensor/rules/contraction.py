@@ -1,4 +1,4 @@
-"""Products that sum over some dims. Cutting such a dim leaves a pending sum."""
+"""Products that sum over some dims. Cutting such a dim leaves a partial sum."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -78,7 +78,7 @@ _ADDING = {
 
 @rule(" ".join(_ADDING))
 def add_product(func: Op, input: Tensor, left: Tensor, right: Tensor, /, **scales: Any) -> Any:
-    return run_filled(_added_to, lambda *pieces: func(*pieces, **scales), (input, left, right), _ADDING[func.__name__])
+    return run_filled(_added_to, lambda *shards: func(*shards, **scales), (input, left, right), _ADDING[func.__name__])
 
 
 rule(" ".join(f"T.{name}_" for name in _ADDING))(through_copy)
@@ -105,7 +105,7 @@ def einsum(func: Op, text: str, *operands: Any) -> Any:
     left, _, right = text.replace("...", "").replace(" ", "").partition("->")
     if len(operands) == 1 and set(left) == set(right) and len(left) > len(right):
         return fallback(func, text, *operands)  # a diagonal, which is a view
-    return run(_einsum, lambda *pieces: func(text, *pieces), operands, text)
+    return run(_einsum, lambda *shards: func(text, *shards), operands, text)
 
 
 def _tensordot(shapes: Shapes, left: tuple[int, ...], right: tuple[int, ...]) -> Labels:
@@ -124,7 +124,7 @@ def tensordot(func: Op, a: Tensor, b: Tensor, dims: Any = 2) -> Any:
     if not isinstance(dims, Sequence):
         return fallback(func, a, b, dims)
     left, right = map(tuple, dims)
-    return run(_tensordot, lambda *pieces: func(*pieces, (list(left), list(right))), (a, b), left, right)
+    return run(_tensordot, lambda *shards: func(*shards, (list(left), list(right))), (a, b), left, right)
 
 
 @rule("inner")

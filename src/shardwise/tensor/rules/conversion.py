@@ -13,8 +13,8 @@ from shardwise.tensor.constructors import distribute_tensor
 from shardwise.tensor.dispatch import Op, reads_no_values, rule
 from shardwise.tensor.dtensor import DTensor, rebind, wrap
 from shardwise.tensor.fallback import name_of
+from shardwise.tensor.grad_reduction import tracked
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.leaves import tracked
 from shardwise.tensor.operands import finished, moved
 
 
@@ -34,10 +34,10 @@ def cast(func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             input = finished(input)  # a cast rounds, so it is not linear
         if isinstance(probe, Tensor) and layout.outside:
             func, args, kwargs = Tensor.to, (probe.dtype,), {"copy": kwargs.get("copy", False)}
-    piece = func(input._local, *args, **kwargs)
-    if piece is input._local:
+    shard = func(input._local, *args, **kwargs)
+    if shard is input._local:
         return input
-    return wrap(piece, _formatted(input._layout, kwargs.get("memory_format"))) if isinstance(piece, Tensor) else piece
+    return wrap(shard, _formatted(input._layout, kwargs.get("memory_format"))) if isinstance(shard, Tensor) else shard
 
 
 def _example(value: Any) -> Any:
@@ -58,7 +58,7 @@ def clone(func: Op, input: DTensor, *, memory_format: torch.memory_format | None
 
 @rule("T.contiguous")
 def contiguous(func: Op, input: DTensor, memory_format: torch.memory_format = torch.contiguous_format) -> DTensor:
-    # Whether it copies must not depend on the rank, so the layout decides. Views cope with any strides of the piece.
+    # Whether it copies must not depend on the rank, so the layout decides. Views cope with any strides of the shard.
     layout = input._layout
     if (
         layout.strides is None
@@ -126,7 +126,7 @@ def new(func: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     size, rest = (args[0], args[1:]) if isinstance(args[0], list | tuple) else (args, ())
     shape, old = [operator.index(length) for length in size], input._layout
     # A dim that stands where the old one does, and is as long, most likely meets it later.
-    cuts = [old.cuts[dim] if old.shape[dim : dim + 1] == (length,) else () for dim, length in enumerate(shape)]
+    cuts = [old.shardings[dim] if old.shape[dim : dim + 1] == (length,) else () for dim, length in enumerate(shape)]
     layout = Layout(old.mesh, shape, cuts)
     rest = tuple(each.item() if isinstance(each, DTensor) else each for each in rest)
     return _made(func(input._local, layout.local_shape, *rest, **_placed(kwargs, layout)), layout)
@@ -142,8 +142,8 @@ def _placed(kwargs: dict[str, Any], layout: Layout) -> dict[str, Any]:
     return {**kwargs, "device": "meta"} if layout.outside else kwargs
 
 
-def _made(piece: Tensor, layout: Layout) -> DTensor:
-    return tracked(wrap(piece, layout))
+def _made(shard: Tensor, layout: Layout) -> DTensor:
+    return tracked(wrap(shard, layout))
 
 
 @rule("T.item T.tolist T.__bool__ T.__int__ T.__float__ T.__complex__ T.__index__ is_nonzero T.numpy T.__array__")

@@ -1,6 +1,6 @@
 """Convolutions, on batch, channels or whole patches.
 
-Cut input channels leave a pending sum, unless the cut is between groups.
+Cut input channels leave a partial sum, unless the cut is between groups.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardwise.tensor.dispatch import Op, rule
-from shardwise.tensor.rules.labelled import is_cut, run_filled
+from shardwise.tensor.rules.labelled import is_sharded, run_filled
 from shardwise.tensor.solver import Labels, Shapes
 
 
@@ -61,15 +61,15 @@ def _convolved(kernel: Op, input: Tensor, weight: Tensor, bias: Tensor | None, g
         raise RuntimeError(f"The weight expects an input of {taken} channels, and a bias, if any, of {given}.")
     for dim in range(2, input.ndim):
         patch = 1 if window.transposed else weight.shape[dim]
-        if is_cut(input, dim) and window.tiles(dim, weight.shape[dim]) and input.shape[dim] > patch and len(input):
+        if is_sharded(input, dim) and window.tiles(dim, weight.shape[dim]) and input.shape[dim] > patch and len(input):
             # Each patch becomes a sample, so a video that is cut on its frames gives tokens that are cut too.
             count = input.shape[dim] // patch
             patches = input.narrow(dim, 0, count * patch).unflatten(dim, (count, patch)).movedim(dim, 1)
             output = _convolved(kernel, patches.flatten(0, 1), weight, bias, groups, window)
             return output.unflatten(0, (-1, count)).movedim(1, dim).flatten(dim, dim + 1).contiguous()
-    if groups == 1 or not (is_cut(input, 1) or is_cut(weight, 0)):
+    if groups == 1 or not (is_sharded(input, 1) or is_sharded(weight, 0)):
         operands = (input, weight, bias)
-        return run_filled(_convolving, lambda *pieces: kernel(*pieces, groups), operands, window.transposed, groups > 1)
+        return run_filled(_convolving, lambda *shards: kernel(*shards, groups), operands, window.transposed, groups > 1)
 
     def on_groups(images: Tensor, filters: Tensor, offsets: Tensor | None) -> Tensor:
         held = len(filters)

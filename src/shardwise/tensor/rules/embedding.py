@@ -1,4 +1,4 @@
-"""Embedding lookups. With the table cut by rows, each rank looks up the ids that it holds: a pending sum."""
+"""Embedding lookups. With the table cut by rows, each rank looks up the ids that it holds: a partial sum."""
 
 from typing import Any
 
@@ -82,8 +82,8 @@ def embedding_bag(
     if options["scale_grad_by_freq"] or input.ndim not in (1, 2):
         return fallback(func, input, weight, offsets, per_sample_weights=per_sample_weights, **options)
 
-    def on_pieces(ids: Tensor, table: Tensor, starts: Tensor | None, factors: Tensor | None) -> Tensor:
+    def on_shards(ids: Tensor, table: Tensor, starts: Tensor | None, factors: Tensor | None) -> Tensor:
         return func(ids, table, starts, per_sample_weights=factors, **options)
 
     text = "b _, _ e, _, b _ -> b e" if input.ndim == 2 else "_, _ e, _, _ -> _ e"
-    return run_filled(equation(text), on_pieces, (input, weight, offsets, per_sample_weights))
+    return run_filled(equation(text), on_shards, (input, weight, offsets, per_sample_weights))

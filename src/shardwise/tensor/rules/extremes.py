@@ -19,15 +19,15 @@ def _side(func: Op) -> str:
     return "max" if "max" in func.__name__ else "min"
 
 
-def _best(piece: Tensor, layout: Layout, dims: Dims, side: str) -> Tensor:
+def _best(shard: Tensor, layout: Layout, dims: Dims, side: str) -> Tensor:
     """The extreme over all ranks, with its dims kept and no gradient."""
     if any(layout.shape[dim] == 0 for dim in dims):
         raise IndexError(f"The {side} of a dim of length 0 does not exist.")
-    if all(piece.shape[dim] for dim in dims):
-        mine = (torch.amax if side == "max" else torch.amin)(piece.detach(), dims, True)
+    if all(shard.shape[dim] for dim in dims):
+        mine = (torch.amax if side == "max" else torch.amin)(shard.detach(), dims, True)
     else:
-        shape = [1 if dim in dims else length for dim, length in enumerate(piece.shape)]
-        mine = piece.new_full(shape, _limits(piece.dtype)[side == "min"])
+        shape = [1 if dim in dims else length for dim, length in enumerate(shard.shape)]
+        mine = shard.new_full(shape, _limits(shard.dtype)[side == "min"])
     return combine(mine, layout.mesh, layout.axes(*dims), side)
 
 
@@ -37,15 +37,15 @@ def _limits(dtype: torch.dtype) -> tuple[Any, Any]:
     return (False, True) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
-def _ties(piece: Tensor, best: Tensor) -> Tensor:
-    return (piece == best) | (piece.isnan() & best.isnan())
+def _ties(shard: Tensor, best: Tensor) -> Tensor:
+    return (shard == best) | (shard.isnan() & best.isnan())
 
 
 class _Picking(torch.autograd.Function):
-    """Gives `best`, as if it had been made by weighting the pieces and summing over the ranks."""
+    """Gives `best`, as if it had been made by weighting the shards and summing over the ranks."""
 
     @staticmethod
-    def forward(ctx: Any, piece: Tensor, best: Tensor, weights: Tensor, layout: Layout, dims: Dims) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, best: Tensor, weights: Tensor, layout: Layout, dims: Dims) -> Tensor:
         ctx.save_for_backward(weights)
         ctx.along = layout.mesh, layout.axes(*dims)
         return best.clone()
@@ -61,26 +61,26 @@ def _finish(result: Tensor, input: DTensor, dims: Dims, keepdim: bool) -> DTenso
 
 def _shared(input: DTensor, dims: Dims, keepdim: bool, side: str, nan_ties: bool) -> DTensor:
     """The extreme, whose gradient all tied elements share evenly."""
-    layout, piece = input._layout, input._local
-    best = _best(piece, layout, dims, side)
-    if piece.requires_grad and torch.is_grad_enabled():
-        ties = _ties(piece, best) if nan_ties else piece == best
+    layout, shard = input._layout, input._local
+    best = _best(shard, layout, dims, side)
+    if shard.requires_grad and torch.is_grad_enabled():
+        ties = _ties(shard, best) if nan_ties else shard == best
         count = combine(ties.sum(dims, True), layout.mesh, layout.axes(*dims))
-        best = _Picking.apply(piece, best, ties.to(piece.dtype) / count, layout, dims)
+        best = _Picking.apply(shard, best, ties.to(shard.dtype) / count, layout, dims)
     return _finish(best, input, dims, keepdim)
 
 
 def _first(input: DTensor, dims: Dims, keepdim: bool, side: str) -> tuple[DTensor, DTensor]:
     """The extreme and its first position, counted through `dims`. That element alone has the gradient."""
-    layout, piece = input._layout, input._local
-    best = _best(piece, layout, dims, side)
-    positions = piece.new_zeros((), dtype=torch.long)
+    layout, shard = input._layout, input._local
+    best = _best(shard, layout, dims, side)
+    positions = shard.new_zeros((), dtype=torch.long)
     for dim in dims:
-        along = layout.positions(dim, piece.device)
-        positions = positions * layout.shape[dim] + along.view(len(along), *[1] * (piece.ndim - dim - 1))
-    first = _best(torch.where(_ties(piece, best), positions, input.numel()), layout, dims, "min")
-    if piece.requires_grad and torch.is_grad_enabled():
-        best = _Picking.apply(piece, best, (positions == first).expand(piece.shape), layout, dims)
+        along = layout.positions(dim, shard.device)
+        positions = positions * layout.shape[dim] + along.view(len(along), *[1] * (shard.ndim - dim - 1))
+    first = _best(torch.where(_ties(shard, best), positions, input.numel()), layout, dims, "min")
+    if shard.requires_grad and torch.is_grad_enabled():
+        best = _Picking.apply(shard, best, (positions == first).expand(shard.shape), layout, dims)
     return _finish(best, input, dims, keepdim), _finish(first, input, dims, keepdim)
 
 

@@ -1,4 +1,4 @@
-"""Ops on lists of tensors, as optimizers use them: one call on the pieces, with each position aligned on its own."""
+"""Ops on lists of tensors, as optimizers use them: one call on the shards, with each position aligned on its own."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ def foreach(func: Op, /, *args: Any, **kwargs: Any) -> Any:
     solved = [_solved(row, writes) for row in rows]
     values = [value.full_tensor() if isinstance(value, DTensor) else value for value in values]
     for column, place in enumerate(lists):
-        values[place] = [pieces[column] for _, pieces in solved]
+        values[place] = [shards[column] for _, shards in solved]
     unscales = kwargs.get("grad_scale") is not None
     with _fit_for_fused_step(values, lists if name in _FUSED else [], unscales):
         results = func(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
@@ -49,16 +49,16 @@ def foreach(func: Op, /, *args: Any, **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def _fit_for_fused_step(values: list[Any], lists: list[int], writes_gradients: bool) -> Iterator[None]:
     """The CPU's fused kernels pair elements by their place in memory, and do not tell autograd of their writes."""
-    pieces = {place: values[place] for place in lists}
+    shards = {place: values[place] for place in lists}
     for place in lists:
-        values[place] = [piece.contiguous() if piece.is_cpu else piece for piece in pieces[place]]
+        values[place] = [shard.contiguous() if shard.is_cpu else shard for shard in shards[place]]
     yield
     for place in lists:
         if place != _GRADIENTS or writes_gradients:
-            bump_versions(pieces[place])
-            for piece, stepped in zip(pieces[place], values[place], strict=True):
-                if stepped is not piece:
-                    piece.copy_(stepped)
+            bump_versions(shards[place])
+            for shard, stepped in zip(shards[place], values[place], strict=True):
+                if stepped is not shard:
+                    shard.copy_(stepped)
 
 
 def _is_tensor_list(value: Any) -> bool:
@@ -90,10 +90,10 @@ def _solved(row: Row, writes: bool) -> tuple[Plan | None, Sequence[Tensor]]:
     return solve(broadcasting, row, False, writes)
 
 
-def _result(piece: Tensor, row: Row, plan: Plan | None, pieces: Sequence[Tensor]) -> Tensor:
+def _result(shard: Tensor, row: Row, plan: Plan | None, shards: Sequence[Tensor]) -> Tensor:
     if plan is not None:
-        return plan.result(piece, pieces)
-    return wrap(piece, row[0]._layout.dense) if isinstance(row[0], DTensor) else piece
+        return plan.result(shard, shards)
+    return wrap(shard, row[0]._layout.dense) if isinstance(row[0], DTensor) else shard
 
 
 @rule("torch._foreach_norm")

@@ -169,7 +169,7 @@ def _by_positions(input: Tensor, tensors: Indices) -> Any:
     # An arange over a cut dim, as in `mask[rows, columns]`, only names each row, so the dim keeps its cut.
     carried: dict[int, int] = {}
     for dim, positions in tensors.items():
-        if isinstance(input, DTensor) and input._layout.cuts[dim]:
+        if isinstance(input, DTensor) and input._layout.shardings[dim]:
             along = _counts_along(positions, input.shape[dim], list(tensors.values()))
             if along is not None and along not in carried.values():
                 carried[dim] = along
@@ -177,11 +177,11 @@ def _by_positions(input: Tensor, tensors: Indices) -> Any:
     if len(tensors) == 1 and not carried and sums_picks(input, dim, positions.numel()):
         ids = torch.where(positions < 0, positions + input.shape[dim], positions)
         return input.index_select(dim, ids.flatten().to(input.device)).unflatten(dim, positions.shape)
-    plan, pieces = solve(_looking_up, (input, *tensors.values()), tuple(tensors), tuple(carried.items()))
-    local = dict(zip(tensors, pieces[1:], strict=True))
+    plan, shards = solve(_looking_up, (input, *tensors.values()), tuple(tensors), tuple(carried.items()))
+    local = dict(zip(tensors, shards[1:], strict=True))
     for dim in carried:
         local[dim] = torch.arange(local[dim].numel(), device=local[dim].device).view(local[dim].shape)
-    return plan.result(pieces[0][_spread(local)], pieces)
+    return plan.result(shards[0][_spread(local)], shards)
 
 
 @rule("T.__setitem__")

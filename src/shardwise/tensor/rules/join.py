@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.tensor.cuts import Cut, Factor, axes_of, is_simple, simple_cut
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import fallback
-from shardwise.tensor.operands import mesh_of, piece_of
-from shardwise.tensor.rules.labelled import is_cut, run_filled
+from shardwise.tensor.operands import mesh_of, shard_of
+from shardwise.tensor.rules.labelled import is_sharded, run_filled
 from shardwise.tensor.rules.slicing import wrapped_dim
+from shardwise.tensor.sharding import Factor, Sharding, axes_of, is_simple, simple_sharding
 from shardwise.tensor.solver import Labels, Shapes, run
 
 _ndim_of = operator.attrgetter("ndim")
@@ -38,7 +38,7 @@ def _stacking(shapes: Shapes, dim: int) -> Labels:
 
 @rule("torch.stack")
 def stack(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    return run(_stacking, lambda *pieces: func(pieces, dim), tensors, wrapped_dim(dim, tensors[0].ndim + 1))
+    return run(_stacking, lambda *shards: func(shards, dim), tensors, wrapped_dim(dim, tensors[0].ndim + 1))
 
 
 @rule("torch.cat torch.concat torch.concatenate")
@@ -50,33 +50,33 @@ def cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
         if type(each) is DTensor and dim in each._layout.homes.values() and each._layout.axes(dim)
     ]
     if not any(each.shape[dim] for each in cut):
-        return run(_joining, lambda *pieces: func(pieces, dim), tensors, dim)
+        return run(_joining, lambda *shards: func(shards, dim), tensors, dim)
 
     mesh_of(tensors)
     _joining([each.shape for each in tensors], dim)
     lengths = [0 if each.shape == (0,) else each.shape[dim] for each in tensors]
     lead = max(cut, key=lambda each: each.shape[dim])
     layout = lead._layout.with_partial(())
-    if len(cut) == len(tensors) and len({(each.shape[dim], each._layout.cuts[dim]) for each in cut}) == 1:
-        joined, parts = layout.cuts[dim], [layout.cuts[dim]] * len(tensors)  # the result has a block for each
+    if len(cut) == len(tensors) and len({(each.shape[dim], each._layout.shardings[dim]) for each in cut}) == 1:
+        joined, parts = layout.shardings[dim], [layout.shardings[dim]] * len(tensors)  # the result has a block for each
     else:
         edges = [0, *itertools.accumulate(lengths)]
-        if len(cut) == 1 and is_simple(lead.shape[dim], layout.cuts[dim]):
+        if len(cut) == 1 and is_simple(lead.shape[dim], layout.shardings[dim]):
             place = next(place for place, each in enumerate(tensors) if each is lead)
-            joined = _grown(layout.cuts[dim], edges[place], edges[-1])
+            joined = _grown(layout.shardings[dim], edges[place], edges[-1])
         else:
-            joined = simple_cut(edges[-1], axes_of(layout.cuts[dim]), layout.mesh.shape)
+            joined = simple_sharding(edges[-1], axes_of(layout.shardings[dim]), layout.mesh.shape)
         parts = [_between(joined, *span) for span in itertools.pairwise(edges)]
 
-    def piece(tensor: Tensor, part: Cut, length: int) -> Tensor:
+    def shard(tensor: Tensor, part: Sharding, length: int) -> Tensor:
         if tensor.shape == (0,):  # it still counts for the result's dtype
             return torch.empty(0, dtype=tensor.dtype, device=lead._local.device)
-        return piece_of(tensor, layout.with_cut(dim, part, length))
+        return shard_of(tensor, layout.with_sharding(dim, part, length))
 
-    return wrap(func(list(map(piece, tensors, parts, lengths)), dim), layout.with_cut(dim, joined, sum(lengths)))
+    return wrap(func(list(map(shard, tensors, parts, lengths)), dim), layout.with_sharding(dim, joined, sum(lengths)))
 
 
-def _grown(cut: Cut, before: int, length: int) -> Cut:
+def _grown(cut: Sharding, before: int, length: int) -> Sharding:
     """The first rank takes what comes before the cut operand, and the last what comes after, so nothing moves."""
     sizes = list(cut[0].sizes)
     sizes[0] += before
@@ -84,7 +84,7 @@ def _grown(cut: Cut, before: int, length: int) -> Cut:
     return (Factor(length, cut[0].axes, tuple(sizes)),)
 
 
-def _between(cut: Cut, start: int, stop: int) -> Cut:
+def _between(cut: Sharding, start: int, stop: int) -> Sharding:
     edges = [min(max(edge, start), stop) for edge in (0, *itertools.accumulate(cut[0].sizes))]
     return (Factor(stop - start, cut[0].axes, tuple(high - low for low, high in itertools.pairwise(edges))),)
 
@@ -121,13 +121,13 @@ def pad(func: Op, input: Tensor, pad: Sequence[int], mode: str = "constant", val
     dims = range(input.ndim - 1, input.ndim - 1 - len(pad) // 2, -1)
     edges = {dim: (int(before), int(after)) for dim, before, after in zip(dims, pad[::2], pad[1::2], strict=True)}
     if mode != "constant":
-        return run_filled(_padding, lambda piece: func(piece, pad, mode, value), (input,), tuple(dims))
+        return run_filled(_padding, lambda shard: func(shard, pad, mode, value), (input,), tuple(dims))
     for dim in dims:
-        if any(edges[dim]) and is_cut(input, dim):
+        if any(edges[dim]) and is_sharded(input, dim):
             input, edges[dim] = _padded(input, dim, *edges[dim], value or 0), (0, 0)
     rest = [length for pair in edges.values() for length in pair]
     padded = tuple(dim for dim in dims if any(edges[dim]))
-    return run_filled(_padding, lambda piece: func(piece, rest, mode, value), (input,), padded)
+    return run_filled(_padding, lambda shard: func(shard, rest, mode, value), (input,), padded)
 
 
 def _padded(input: Any, dim: int, before: int, after: int, value: float) -> Any:

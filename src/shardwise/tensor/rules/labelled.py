@@ -1,4 +1,4 @@
-"""Ways to run an op on the pieces from nothing but the labels of its dims."""
+"""Ways to run an op on the shards from nothing but the labels of its dims."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -13,57 +13,57 @@ from shardwise.tensor.fallback import fallback
 from shardwise.tensor.solver import Labeller, equation, solve
 
 Filler = Callable[[Tensor, list[int]], Tensor]
-"""Makes stand-in values of a shape, with the dtype and device of a piece."""
+"""Makes stand-in values of a shape, with the dtype and device of a shard."""
 
 
-def filled(piece: Tensor, dims: Iterable[int], filler: Filler = Tensor.new_zeros) -> Tensor:
-    """`piece` with one stand-in entry in each of its empty `dims`. It stays in the graph."""
+def filled(shard: Tensor, dims: Iterable[int], filler: Filler = Tensor.new_zeros) -> Tensor:
+    """`shard` with one stand-in entry in each of its empty `dims`. It stays in the graph."""
     for dim in dims:
-        if not piece.shape[dim]:
-            shape = [*piece.shape[:dim], 1, *piece.shape[dim + 1 :]]
-            piece = torch.cat([piece, filler(piece, shape)], dim)
-    return piece
+        if not shard.shape[dim]:
+            shape = [*shard.shape[:dim], 1, *shard.shape[dim + 1 :]]
+            shard = torch.cat([shard, filler(shard, shape)], dim)
+    return shard
 
 
-def _without_gradient(piece: Any) -> Any:
+def _without_gradient(shard: Any) -> Any:
     """Stays in the graph but gets zeros, so that a NaN from a stand-in cannot reach a weight's gradient."""
-    if not isinstance(piece, Tensor) or not piece.requires_grad:
-        return piece
-    return torch.where(piece.new_zeros((), dtype=torch.bool), piece, piece.detach())
+    if not isinstance(shard, Tensor) or not shard.requires_grad:
+        return shard
+    return torch.where(shard.new_zeros((), dtype=torch.bool), shard, shard.detach())
 
 
 def run_filled(
     labeller: Labeller, function: Op, operands: Sequence[Any], *params: Hashable, filler: Filler = Tensor.new_zeros
 ) -> Any:
-    """Like `solver.run`, for kernels that refuse or mishandle empty pieces.
+    """Like `solver.run`, for kernels that refuse or mishandle empty shards.
 
-    A rank with an empty piece runs the op on one stand-in entry and drops that entry's results, so it builds the same
+    A rank with an empty shard runs the op on one stand-in entry and drops that entry's results, so it builds the same
     graph as the others. If the op sums over the empty dim, the stand-in must be zeros.
     """
-    plan, pieces = solve(labeller, operands, *params)
+    plan, shards = solve(labeller, operands, *params)
     lacking: set[Hashable] = set()
     if plan.thin:
         for index, (layout, labels) in enumerate(zip(plan.inputs, plan.labels.inputs, strict=True)):
             if layout is not None and labels is not None:
                 dims = [dim for dim, length in enumerate(layout.shape) if length and not layout.local_shape[dim]]
-                pieces[index] = filled(pieces[index], dims, filler)
+                shards[index] = filled(shards[index], dims, filler)
                 lacking.update(labels[dim] for dim in dims)
         if lacking.intersection(plan.labels.outputs[0]):
-            pieces = [_without_gradient(piece) for piece in pieces]
+            shards = [_without_gradient(shard) for shard in shards]
 
-    def wrapped(piece: Tensor, index: int) -> Any:
+    def wrapped(shard: Tensor, index: int) -> Any:
         for dim, label in enumerate(plan.labels.outputs[index]):
             if label in lacking:
-                piece = piece.narrow(dim, 0, 0)
-        return plan.result(piece, (), index)
+                shard = shard.narrow(dim, 0, 0)
+        return plan.result(shard, (), index)
 
-    result = function(*pieces)
+    result = function(*shards)
     if isinstance(result, Tensor):
         return wrapped(result, 0)
-    return type(result)([wrapped(piece, index) for index, piece in enumerate(result)])
+    return type(result)([wrapped(shard, index) for index, shard in enumerate(result)])
 
 
-def is_cut(tensor: Tensor, *dims: int) -> bool:
+def is_sharded(tensor: Tensor, *dims: int) -> bool:
     return isinstance(tensor, DTensor) and bool(tensor._layout.axes(*dims))
 
 
@@ -83,7 +83,7 @@ def _by_equation(labeller: Labeller, count: int, filler: Filler, func: Op, /, *a
     ndims = tuple(each.ndim if isinstance(each, Tensor) else None for each in operands)
     if len(operands) < count or holds_tensor((*rest, *kwargs.values())) or not _can_be_cut(labeller, ndims):
         return fallback(func, *args, **kwargs)
-    return run_filled(labeller, lambda *pieces: func(*pieces, *rest, **kwargs), operands, filler=filler)
+    return run_filled(labeller, lambda *shards: func(*shards, *rest, **kwargs), operands, filler=filler)
 
 
 @functools.cache

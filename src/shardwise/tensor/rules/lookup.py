@@ -1,6 +1,6 @@
 """Reading by tensors of positions along one dim: gather, index_select, searches and their kin.
 
-If that dim is cut, each rank can read the positions that it holds and give zeros for the rest, which is a pending sum.
+If that dim is cut, each rank can read the positions that it holds and give zeros for the rest, which is a partial sum.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ from shardwise.tensor.solver import Dims, Labels, Shapes, equation, run, solve
 
 
 def held_places(ids: Tensor, layout: Layout, dim: int) -> tuple[Tensor, Tensor]:
-    """Where each of `ids` lies in this rank's piece of `dim` (0 if elsewhere), and whether it lies there at all."""
+    """Where each of `ids` lies in this rank's shard of `dim` (0 if elsewhere), and whether it lies there at all."""
     places, held, offset = torch.zeros_like(ids), torch.zeros_like(ids, dtype=torch.bool), 0
     for start, stop in layout.spans()[dim]:
         inside = (ids >= start) & (ids < stop)
@@ -36,7 +36,7 @@ def check_range(ids: Tensor, length: int) -> None:
 
 
 def sums_picks(input: Tensor, dim: int, count: int) -> bool:
-    """Whether to pick `count` entries of a cut dim as a pending sum, which is when that sends less than a new cut."""
+    """Whether to pick `count` entries of a cut dim as a partial sum, which is when that sends less than a new cut."""
     if not isinstance(input, DTensor) or input.dtype == torch.bool:
         return False
     return bool(input._layout.axes(dim)) and 0 < count <= max(1, input.shape[dim] // 2)
@@ -62,16 +62,16 @@ def _selecting(shapes: Shapes, dim: int, summed: bool) -> Labels:
 
 def _picked(func: Op, input: Tensor, dim: int, index: Tensor, whole_slices: bool) -> Any:
     summed = sums_picks(input, dim, index.shape[0 if whole_slices else dim])
-    plan, pieces = solve(_selecting if whole_slices else _gathering, (input, index), dim, summed)
-    (source, ids), layout = pieces, plan.inputs[0]
+    plan, shards = solve(_selecting if whole_slices else _gathering, (input, index), dim, summed)
+    (source, ids), layout = shards, plan.inputs[0]
     assert layout is not None
     if not layout.axes(dim):
-        return plan.result(func(source, dim, ids), pieces)
+        return plan.result(func(source, dim, ids), shards)
     check_range(ids, layout.shape[dim])
     places, held = held_places(ids, layout, dim)
     if whole_slices:
         held = held.view(len(held), *[1] * (source.ndim - dim - 1))
-    return plan.result(func(filled(source, [dim]), dim, places).masked_fill(~held, 0), pieces)
+    return plan.result(func(filled(source, [dim]), dim, places).masked_fill(~held, 0), shards)
 
 
 @rule("gather")
@@ -101,7 +101,7 @@ def take_along_dim(func: Op, input: Tensor, indices: Tensor, dim: int | None = N
         return input.flatten().gather(0, indices.flatten())
     if input.ndim != indices.ndim or not input.ndim:
         return fallback(func, input, indices, dim)
-    return run_filled(_taking, lambda *pieces: func(*pieces, dim), (input, indices), wrapped_dim(dim, input.ndim))
+    return run_filled(_taking, lambda *shards: func(*shards, dim), (input, indices), wrapped_dim(dim, input.ndim))
 
 
 @rule("take")
@@ -113,7 +113,7 @@ def take(func: Op, input: Tensor, index: Tensor) -> Any:
 def one_hot(func: Op, tensor: Tensor, num_classes: int = -1) -> Any:
     if num_classes == -1:
         num_classes = int(tensor.max()) + 1
-    return run_filled(equation("... -> ... _"), lambda piece: func(piece, num_classes), (tensor,))
+    return run_filled(equation("... -> ... _"), lambda shard: func(shard, num_classes), (tensor,))
 
 
 @rule("torch.isin")
@@ -121,7 +121,7 @@ def isin(func: Op, elements: Any, test_elements: Any, **options: bool) -> Any:
     if not isinstance(elements, Tensor):
         return fallback(func, elements, test_elements, **options)
     tests = " _" * getattr(test_elements, "ndim", 0)
-    return run(equation(f"..., {tests} -> ..."), lambda *pieces: func(*pieces, **options), (elements, test_elements))
+    return run(equation(f"..., {tests} -> ..."), lambda *shards: func(*shards, **options), (elements, test_elements))
 
 
 @rule("torch.searchsorted")

@@ -1,4 +1,4 @@
-"""Losses. Each is worked out element by element on the pieces, and a mean divides by the count over all ranks."""
+"""Losses. Each is worked out element by element on the shards, and a mean divides by the count over all ranks."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ from shardwise.tensor.dispatch import Op, rule, unruled
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.operands import finished, piece_of
+from shardwise.tensor.operands import finished, shard_of
 from shardwise.tensor.redistribute import combine
 from shardwise.tensor.rules.labelled import run_filled
 from shardwise.tensor.rules.pointwise import broadcasting
@@ -65,7 +65,7 @@ def reduced_loss(losses: DTensor, reduction: str, counts: Tensor | int | None = 
     layout, dtype = losses._layout, wide(losses.dtype)
     terms = [] if reduction == "none" else [losses._local.sum(dtype=dtype)]
     if isinstance(counts, Tensor):
-        terms.append(piece_of(counts, layout).sum(dtype=dtype))
+        terms.append(shard_of(counts, layout).sum(dtype=dtype))
     # The sum and the count travel in one call.
     totals = combine(torch.stack(terms), layout.mesh, layout.axes(*range(losses.ndim))) if terms else terms
     count: Any = losses.numel() if counts is None else counts
@@ -104,16 +104,16 @@ def native_loss(func: Op, /, *args: Any, **kwargs: Any) -> Any:
     tensors = {name: named.pop(name, None) for name, is_tensor in signature.items() if is_tensor}
     operands = list(tensors.values())
 
-    def on_pieces(*pieces: Tensor) -> Tensor:
-        return func(**dict(zip(tensors, pieces, strict=True)), **named, reduction=0)
+    def on_shards(*shards: Tensor) -> Tensor:
+        return func(**dict(zip(tensors, shards, strict=True)), **named, reduction=0)
 
     if func.__name__ not in _BY_ROW:
-        return reduced_loss(run(broadcasting, on_pieces, operands), reduction)
+        return reduced_loss(run(broadcasting, on_shards, operands), reduction)
     text = _BY_ROW[func.__name__]
     terms = text.partition("->")[0].split(",")
     if any(each is not None and each.ndim != len(term.split()) for each, term in zip(operands, terms, strict=True)):
         return fallback(func, *args, **kwargs)
-    return reduced_loss(run_filled(equation(text), on_pieces, operands), reduction)
+    return reduced_loss(run_filled(equation(text), on_shards, operands), reduction)
 
 
 _signature = functools.cache(inspect.signature)
@@ -157,8 +157,8 @@ def ctc_loss(func: Op, log_probs: Tensor, targets: Tensor, *lengths: Any, reduct
     if log_probs.ndim != 3 or targets.ndim != 2:
         return fallback(func, log_probs, targets, *lengths, reduction=reduction, **options)
     frames, labels = (each if isinstance(each, Tensor) else torch.tensor(each) for each in lengths)
-    on_pieces = functools.partial(func, reduction="none", **options)
-    losses = run_filled(equation("_ n _, n _, n, n -> n"), on_pieces, (log_probs, targets, frames, labels))
+    on_shards = functools.partial(func, reduction="none", **options)
+    losses = run_filled(equation("_ n _, n _, n, n -> n"), on_shards, (log_probs, targets, frames, labels))
     if reduction == "mean":
         losses = losses / labels.clamp(min=1).to(losses.device)
     return reduced_loss(losses, chosen_reduction(reduction))

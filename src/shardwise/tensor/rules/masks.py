@@ -1,4 +1,4 @@
-"""Boolean masks. Each rank selects from its own piece, and the ranks share only how many elements they found."""
+"""Boolean masks. Each rank selects from its own shard, and the ranks share only how many elements they found."""
 
 from typing import Any, NamedTuple
 
@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
-from shardwise.tensor.cuts import Factor, is_simple
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.operands import finished, lifted, mesh_of, moved, piece_of
+from shardwise.tensor.operands import finished, lifted, mesh_of, moved, shard_of
 from shardwise.tensor.rules.labelled import through_copy
 from shardwise.tensor.rules.scatter import without_leading_ones
 from shardwise.tensor.rules.slicing import simply_cut
+from shardwise.tensor.sharding import Factor, is_simple
 
 
 class _Selection(NamedTuple):
     flat: DTensor  # the input, with the mask's dims as one
-    places: Tensor  # where the mask is true, in this rank's piece of that dim
+    places: Tensor  # where the mask is true, in this rank's shard of that dim
     layout: Layout  # of the selected elements
 
 
@@ -36,17 +36,17 @@ def _selection(input: Tensor, dim: int, mask: Tensor) -> _Selection:
     flags: Any = lifted(mask, mesh).flatten()
     layout = flat._layout
     if not layout.homes and not layout.partial:
-        layout = layout.with_cut(dim, flags._layout.cuts[0])
-    if layout.cuts[dim] and not is_simple(layout.shape[dim], layout.cuts[dim]):
+        layout = layout.with_sharding(dim, flags._layout.shardings[0])
+    if layout.shardings[dim] and not is_simple(layout.shape[dim], layout.shardings[dim]):
         layout = simply_cut(layout, dim)
-    cut = layout.cuts[dim]
-    places = piece_of(flags, Layout(mesh, flags.shape, [cut])).nonzero().flatten()
+    cut = layout.shardings[dim]
+    places = shard_of(flags, Layout(mesh, flags.shape, [cut])).nonzero().flatten()
     total = len(places)
     if cut:
         sizes = tuple(map(int, mesh._group(cut[0].axes).exchange(b"%d" % total, "sizes", repr(layout))))
         total = sum(sizes)
         cut = (Factor(total, cut[0].axes, sizes),)
-    return _Selection(moved(flat, layout), places, layout.with_cut(dim, cut, total))
+    return _Selection(moved(flat, layout), places, layout.with_sharding(dim, cut, total))
 
 
 def masked(input: Tensor, dim: int, mask: Tensor) -> DTensor:
@@ -57,7 +57,7 @@ def masked(input: Tensor, dim: int, mask: Tensor) -> DTensor:
 
 def _replaced(selection: _Selection, dim: int, values: Tensor) -> DTensor:
     flat, places, layout = selection
-    return wrap(flat._local.index_copy(dim, places, piece_of(values, layout)), flat._layout.with_partial(()))
+    return wrap(flat._local.index_copy(dim, places, shard_of(values, layout)), flat._layout.with_partial(()))
 
 
 def put_masked(input: DTensor, dim: int, mask: Tensor, values: Tensor) -> None:
@@ -106,4 +106,4 @@ def nonzero(func: Op, input: DTensor, *, as_tuple: bool = False) -> Any:
     if as_tuple:
         return tuple(wrap(column, found) for column in columns)
     table = torch.stack(columns, 1)[:, : input.ndim]
-    return wrap(table, Layout(found.mesh, (*found.shape, input.ndim), (*found.cuts, ())))
+    return wrap(table, Layout(found.mesh, (*found.shape, input.ndim), (*found.shardings, ())))

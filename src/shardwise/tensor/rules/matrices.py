@@ -17,11 +17,11 @@ from shardwise.tensor.rules.view import view_of
 from shardwise.tensor.solver import Labels, Shapes, equation
 
 
-def _identities(piece: Tensor, shape: list[int]) -> Tensor:
+def _identities(shard: Tensor, shape: list[int]) -> Tensor:
     """Stand-ins that every factorisation accepts. Integers are pivots, which count from 1."""
-    if len(shape) < 2 or not (piece.is_floating_point() or piece.is_complex()):
-        return piece.new_ones(shape)
-    return torch.eye(*shape[-2:], dtype=piece.dtype, device=piece.device).expand(shape)
+    if len(shape) < 2 or not (shard.is_floating_point() or shard.is_complex()):
+        return shard.new_ones(shape)
+    return torch.eye(*shape[-2:], dtype=shard.dtype, device=shard.device).expand(shape)
 
 
 _MATRIX_TO_MATRIX = """
@@ -53,33 +53,33 @@ def qr(func: Op, A: Tensor, mode: str = "reduced") -> Any:
     if mode == "r" or A.ndim < 3:
         return fallback(func, A, mode)
     return run_filled(
-        equation("... _ _ -> ... _ _, ... _ _"), lambda piece: func(piece, mode), (A,), filler=_identities
+        equation("... _ _ -> ... _ _, ... _ _"), lambda shard: func(shard, mode), (A,), filler=_identities
     )
 
 
 @rule("linalg.solve")
 def solve(func: Op, A: Tensor, B: Tensor, *, left: bool = True) -> Any:
-    """PyTorch tells vectors from matrices by their shapes, which the pieces' shapes must not decide."""
+    """PyTorch tells vectors from matrices by their shapes, which the shards' shapes must not decide."""
     if A.ndim < 2 or B.ndim < 1 or max(A.ndim, B.ndim) < 3:
         return fallback(func, A, B, left=left)
     vectors = B.ndim == 1 or B.shape == A.shape[:-1]
 
-    def on_pieces(matrices: Tensor, sides: Tensor) -> Tensor:
+    def on_shards(matrices: Tensor, sides: Tensor) -> Tensor:
         return func(matrices, sides[(None,) * (matrices.ndim - sides.ndim)], left=left)
 
     operands = (A, B.unsqueeze(-1) if vectors else B)
-    result = run_filled(equation("... _ _, ... _ _ -> ... _ _"), on_pieces, operands, filler=_identities)
+    result = run_filled(equation("... _ _, ... _ _ -> ... _ _"), on_shards, operands, filler=_identities)
     return result.squeeze(-1) if vectors else result
 
 
 @rule("tril triu")
 def triangle(func: Op, input: DTensor, diagonal: int = 0) -> Any:
     input = finished(input)
-    layout, piece = input._layout.with_partial(()), input._local
+    layout, shard = input._layout.with_partial(()), input._local
     if input.ndim < 2 or not layout.axes(-2, -1):
-        return wrap(func(piece, diagonal), layout)
-    offsets = layout.positions(-1, piece.device) - layout.positions(-2, piece.device).unsqueeze(1)
-    return wrap(piece.masked_fill(offsets > diagonal if func.__name__ == "tril" else offsets < diagonal, 0), layout)
+        return wrap(func(shard, diagonal), layout)
+    offsets = layout.positions(-1, shard.device) - layout.positions(-2, shard.device).unsqueeze(1)
+    return wrap(shard.masked_fill(offsets > diagonal if func.__name__ == "tril" else offsets < diagonal, 0), layout)
 
 
 rule("T.tril_ T.triu_")(through_copy)
@@ -92,7 +92,7 @@ def diagonal(func: Op, input: DTensor, offset: int = 0, dim1: int = 0, dim2: int
     if input._layout.axes(*dims):
         return fallback(func, input, offset, dim1, dim2)
     layout = input._layout
-    cuts = [cut for dim, cut in enumerate(layout.cuts) if dim not in dims]
+    cuts = [cut for dim, cut in enumerate(layout.shardings) if dim not in dims]
     target = Layout(layout.mesh, result.shape, (*cuts, ()), layout.partial).like(result)
     return view_of(input, func(input._local, offset, dim1, dim2), target)
 
@@ -109,7 +109,7 @@ def diag_embed(func: Op, input: Tensor, offset: int = 0, dim1: int = -2, dim2: i
     dims = (wrapped_dim(dim1, input.ndim + 1), wrapped_dim(dim2, input.ndim + 1))
     if input.ndim < 2 or dims[0] == dims[1]:
         return fallback(func, input, offset, dim1, dim2)
-    return run_filled(_embedding_diagonals, lambda piece: func(piece, offset, dim1, dim2), (input,), dims)
+    return run_filled(_embedding_diagonals, lambda shard: func(shard, offset, dim1, dim2), (input,), dims)
 
 
 @rule("linalg.matrix_norm")

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.operands import finished
-from shardwise.tensor.rules.labelled import is_cut, run_filled
+from shardwise.tensor.rules.labelled import is_sharded, run_filled
 from shardwise.tensor.rules.reduction import reduced_dims, wide
 from shardwise.tensor.solver import Labels, Shapes, equation, run
 
@@ -35,7 +35,7 @@ def _over_last(shapes: Shapes, count: int) -> Labels:
 def _cuts_last(input: Tensor, shape: Sequence[int]) -> bool:
     if not shape or tuple(input.shape[input.ndim - len(shape) :]) != tuple(shape):
         raise RuntimeError(f"normalized_shape={list(shape)} is not how the input's shape {list(input.shape)} ends.")
-    return is_cut(input, *range(-len(shape), 0))
+    return is_sharded(input, *range(-len(shape), 0))
 
 
 def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -98,13 +98,13 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    if not is_cut(input, *range(1, input.ndim)):
+    if not is_sharded(input, *range(1, input.ndim)):
         images = "n" + " _" * (input.ndim - 1)
 
-        def on_pieces(piece: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-            return func(piece, num_groups, weight, bias, eps, cudnn_enabled)
+        def on_shards(shard: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+            return func(shard, num_groups, weight, bias, eps, cudnn_enabled)
 
-        return run_filled(equation(f"{images}, _, _ -> {images}"), on_pieces, (input, weight, bias))
+        return run_filled(equation(f"{images}, _, _ -> {images}"), on_shards, (input, weight, bias))
     groups = input.unflatten(1, (num_groups, -1))
     values = standardized(groups, tuple(range(2, groups.ndim)), eps)[0].flatten(1, 2)
     return affine(values, per_channel(weight, input), per_channel(bias, input), input.dtype)
@@ -112,11 +112,11 @@ def group_norm(
 
 @rule("torch.cosine_similarity")
 def cosine_similarity(func: Op, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
-    def on_pieces(first: Tensor, second: Tensor) -> Tensor:
+    def on_shards(first: Tensor, second: Tensor) -> Tensor:
         return func(first, second, -1, eps)
 
     vectors = [torch.atleast_1d(each).movedim(dim, -1) for each in torch.broadcast_tensors(x1, x2)]
-    return run_filled(equation("... _, ... _ -> ..."), on_pieces, vectors)
+    return run_filled(equation("... _, ... _ -> ..."), on_shards, vectors)
 
 
 @rule("torch.pairwise_distance")

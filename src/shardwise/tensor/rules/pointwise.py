@@ -10,7 +10,7 @@ from shardwise.tensor.aliasing import viewed
 from shardwise.tensor.dispatch import Op, ops_named, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import IN_PLACE_OPERATORS, fallback
-from shardwise.tensor.operands import finished, lifted, mesh_of, piece_of
+from shardwise.tensor.operands import finished, lifted, mesh_of, shard_of
 from shardwise.tensor.solver import Labels, Shapes, run, solve
 
 _OPS = """
@@ -53,25 +53,25 @@ def broadcasting(shapes: Shapes, linear: bool = False, pinned: bool = False) -> 
     return Labels(inputs, [output, output], linear=linear, pinned=pinned, elementwise=True)  # frexp has two outputs
 
 
-def _aligned_pieces(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
-    """The pieces, in the usual case that all tensors have the first argument's layout and no sum is pending."""
+def _aligned_shards(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+    """The shards, in the usual case that all tensors have the first argument's layout and no sum is pending."""
     if not args or type(args[0]) is not DTensor or (layout := args[0]._layout).partial:
         return None
     if len(args) == 1 and not kwargs:
         return [args[0]._local]
-    pieces = []
+    shards = []
     for arg in args:
         if type(arg) is DTensor and arg._layout is layout:
-            pieces.append(arg._local)
+            shards.append(arg._local)
         elif isinstance(arg, Tensor):
             return None
         else:
-            pieces.append(arg)
+            shards.append(arg)
     if kwargs:
         for value in kwargs.values():
             if isinstance(value, Tensor):
                 return None
-    return pieces
+    return shards
 
 
 def _with_keywords(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
@@ -80,7 +80,7 @@ def _with_keywords(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> O
 
 
 def _is_linear(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the op may be applied to each term of a pending sum.
+    """Whether the op may be applied to each term of a partial sum.
 
     A tensor as a factor does not count, since one infinite entry would turn the terms that are 0 into NaN.
     """
@@ -99,11 +99,11 @@ def _is_linear(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 @rule(f"{_OPS} {_spelled('T.__{}__', _OPERATORS)} {_spelled('special.{}', ' '.join(_SPECIAL))} T.where")
 def pointwise(func: Op, /, *args: Any, **kwargs: Any) -> Any:
-    pieces = _aligned_pieces(args, kwargs)
-    if pieces is not None:
-        result = func(*pieces, **kwargs) if kwargs else func(*pieces)
+    shards = _aligned_shards(args, kwargs)
+    if shards is not None:
+        result = func(*shards, **kwargs) if kwargs else func(*shards)
         if type(result) is Tensor:  # not so for frexp, or an operator that declines, which take the general way
-            return wrap(result, args[0]._layout.dense) if result is not pieces[0] else args[0]
+            return wrap(result, args[0]._layout.dense) if result is not shards[0] else args[0]
     linear = False
     if args and type(args[0]) is DTensor and args[0]._layout.partial:
         # A sum that has been finished before is used as such, so that it is never reduced again as part of another.
@@ -119,9 +119,9 @@ def pointwise(func: Op, /, *args: Any, **kwargs: Any) -> Any:
 )
 def in_place(func: Op, /, *args: Any, **kwargs: Any) -> Any:
     """The target keeps its layout, so that its views stay true."""
-    pieces = _aligned_pieces(args, kwargs)
-    if pieces is not None:
-        func(*pieces, **kwargs)
+    shards = _aligned_shards(args, kwargs)
+    if shards is not None:
+        func(*shards, **kwargs)
         return args[0]
     if not args:
         return fallback(func, **kwargs)
@@ -134,7 +134,7 @@ def in_place(func: Op, /, *args: Any, **kwargs: Any) -> Any:
         function(*solve(broadcasting, (target, *others), False, True)[1])
     elif _is_linear(func, args, kwargs):
         terms = [
-            piece_of(each.expand(target.shape), target._layout) if isinstance(each, Tensor) else each for each in others
+            shard_of(each.expand(target.shape), target._layout) if isinstance(each, Tensor) else each for each in others
         ]
         function(target._local, *terms)
     else:
@@ -161,7 +161,7 @@ def copy_(func: Op, input: Tensor, other: Tensor, non_blocking: bool = False) ->
     source = lifted(other if isinstance(other, Tensor) else torch.tensor(other), mesh_of([input, other])).to(
         input.dtype
     )
-    input._local.copy_(piece_of(source.expand(input.shape), input._layout))
+    input._local.copy_(shard_of(source.expand(input.shape), input._layout))
     return input
 
 
@@ -174,10 +174,10 @@ def fill_(func: Op, input: Tensor, *value: Any, **named: Any) -> Tensor:
 
 @rule("real imag conj positive T.__pos__")
 def elementwise_view(func: Op, input: DTensor) -> DTensor:
-    piece = func(input._local)
-    if piece is input._local:
+    shard = func(input._local)
+    if shard is input._local:
         return input
-    return viewed(input, piece, input._layout)
+    return viewed(input, shard, input._layout)
 
 
 @rule("equal")

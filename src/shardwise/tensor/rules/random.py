@@ -1,4 +1,4 @@
-"""Random ops. One seed gives the same whole tensor on any mesh, and each rank makes only its piece."""
+"""Random ops. One seed gives the same whole tensor on any mesh, and each rank makes only its shard."""
 
 import math
 from collections.abc import Callable
@@ -11,10 +11,9 @@ from shardwise._torch.pytree import tree_leaves
 from shardwise.tensor.dispatch import Op, rule, unruled
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import name_of
-from shardwise.tensor.keys import next_key
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.noise import keep_mask, sampled, second_key
 from shardwise.tensor.operands import finished, mesh_of
+from shardwise.tensor.rng import keep_mask, next_key, sampled, second_key
 
 Generator = torch.Generator | None
 Shaping = Callable[[Tensor], Tensor]
@@ -23,10 +22,10 @@ Shaping = Callable[[Tensor], Tensor]
 def _drawn(like: DTensor, dtype: torch.dtype, generator: Generator, shaping: Shaping) -> DTensor:
     layout, device = like._layout.with_partial(()), like._local.device
     key = next_key(layout.mesh, generator)
-    piece = sampled(key, layout, dtype.to_real(), device, shaping)
+    shard = sampled(key, layout, dtype.to_real(), device, shaping)
     if dtype.is_complex:
-        piece = torch.complex(piece, sampled(second_key(second_key(key)), layout, piece.dtype, device, shaping))
-    return wrap(piece, layout)
+        shard = torch.complex(shard, sampled(second_key(second_key(key)), layout, shard.dtype, device, shaping))
+    return wrap(shard, layout)
 
 
 def _filled(func: Op, input: DTensor, args: tuple[Any, ...], generator: Generator, shaping: Shaping) -> DTensor:
@@ -35,7 +34,7 @@ def _filled(func: Op, input: DTensor, args: tuple[Any, ...], generator: Generato
 
 
 def _standard_normal(uniform: Tensor, dtype: torch.dtype) -> Tensor:
-    # erfinv is faster, but its last bit may depend on an element's place in the piece, which only float64 would keep.
+    # erfinv is faster, but its last bit may depend on an element's place in the shard, which only float64 would keep.
     return torch.special.ndtri(uniform) if dtype.to_real() == torch.float64 else (2 * uniform - 1).erfinv_() * 2**0.5
 
 
@@ -120,7 +119,7 @@ def _factors(func: Op, input: DTensor, p: float) -> DTensor:
     layout = input._layout.with_partial(()) if input._layout.partial else input._layout
     if "feature" in name_of(func):  # one draw for each sample and channel
         rest = input.ndim - 2
-        layout = Layout(layout.mesh, (*layout.shape[:2], *[1] * rest), (*layout.cuts[:2], *[()] * rest))
+        layout = Layout(layout.mesh, (*layout.shape[:2], *[1] * rest), (*layout.shardings[:2], *[()] * rest))
     return wrap(keep_mask(next_key(layout.mesh), layout, p, input.dtype, input._local.device), layout)
 
 

@@ -31,19 +31,19 @@ def layer(func: Op, /, *args: Any, **kwargs: Any) -> Any:
         return with_agreed_seed(func, *args)
     count = len(_states(hx))
 
-    def on_pieces(piece: Tensor, *rest: Tensor) -> Any:
-        return func(piece, rest[0] if isinstance(hx, Tensor) else rest[:count], rest[count:], *options)
+    def on_shards(shard: Tensor, *rest: Tensor) -> Any:
+        return func(shard, rest[0] if isinstance(hx, Tensor) else rest[:count], rest[count:], *options)
 
     steps = ("batch", None, None) if batch_first else (None, "batch", None)
-    return run_filled(_recurring, on_pieces, (input, *_states(hx), *weights), steps, (None, "batch", None), count, 1)
+    return run_filled(_recurring, on_shards, (input, *_states(hx), *weights), steps, (None, "batch", None), count, 1)
 
 
 @rule("torch.lstm_cell torch.gru_cell torch.rnn_tanh_cell torch.rnn_relu_cell")
 def cell(func: Op, input: Tensor, hx: Any, /, *weights: Tensor | None) -> Any:
     count = len(_states(hx))
 
-    def on_pieces(piece: Tensor, *rest: Tensor) -> Any:
-        return func(piece, rest[0] if isinstance(hx, Tensor) else rest[:count], *rest[count:])
+    def on_shards(shard: Tensor, *rest: Tensor) -> Any:
+        return func(shard, rest[0] if isinstance(hx, Tensor) else rest[:count], *rest[count:])
 
     rows = ("batch", None)
-    return run_filled(_recurring, on_pieces, (input, *_states(hx), *weights), rows, rows, count, 0)
+    return run_filled(_recurring, on_shards, (input, *_states(hx), *weights), rows, rows, count, 0)

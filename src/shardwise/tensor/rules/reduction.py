@@ -1,4 +1,4 @@
-"""Reductions. Over whole dims they are local. Over cut dims each rank reduces its piece, and the ranks combine."""
+"""Reductions. Over whole dims they are local. Over cut dims each rank reduces its shard, and the ranks combine."""
 
 import functools
 import math
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.tensor.cuts import Factor, axes_of, local_length
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import CACHE_SIZE, Layout
 from shardwise.tensor.operands import finished, result_of
 from shardwise.tensor.redistribute import combine, move
 from shardwise.tensor.rules.slicing import wrapped_dim
+from shardwise.tensor.sharding import Factor, axes_of, local_length
 
 Dims = tuple[int, ...]
 
@@ -34,7 +34,7 @@ def reduced_layout(layout: Layout, dims: Dims, keepdim: bool, summed: bool = Fal
     kept = [dim for dim in range(len(layout.shape)) if keepdim or dim not in dims]
     shape = [1 if dim in dims else layout.shape[dim] for dim in kept]
     partial = tuple(sorted((*layout.partial, *layout.axes(*dims)))) if summed else layout.partial
-    return Layout(layout.mesh, shape, [() if dim in dims else layout.cuts[dim] for dim in kept], partial)
+    return Layout(layout.mesh, shape, [() if dim in dims else layout.shardings[dim] for dim in kept], partial)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -43,7 +43,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def locally(result: Any, input: DTensor, dims: Dims, keepdim: bool) -> Any:
-    """Wraps what reducing the piece over whole dims gave."""
+    """Wraps what reducing the shard over whole dims gave."""
     layout = reduced_layout(input._layout, dims, keepdim)
     return wrap(result, layout) if isinstance(result, Tensor) else type(result)([wrap(each, layout) for each in result])
 
@@ -57,18 +57,18 @@ def total(func: Op, input: DTensor, dim: Any = None, keepdim: bool = False, *, d
     name = func.__name__
     if input._layout.partial and (name == "nansum" or dtype or input._reduced or not input.is_floating_point()):
         input = finished(input)  # the op is not linear, or the sum is known already
-    dims, piece = reduced_dims(input, dim), input._local
+    dims, shard = reduced_dims(input, dim), input._local
     layout = reduced_layout(input._layout, dims, keepdim, True)
     if len(layout.partial) == len(input._layout.partial):
-        return result_of(func(piece, dims, keepdim, dtype=dtype), layout)
-    piece = piece.to(dtype or piece.dtype)
-    if name == "mean" and not (piece.is_floating_point() or piece.is_complex()):
+        return result_of(func(shard, dims, keepdim, dtype=dtype), layout)
+    shard = shard.to(dtype or shard.dtype)
+    if name == "mean" and not (shard.is_floating_point() or shard.is_complex()):
         raise RuntimeError("mean() takes floating-point or complex values. Cast the input, or give a dtype.")
-    is_half = wide(piece.dtype) != piece.dtype  # then the terms are rounded only once they are summed
+    is_half = wide(shard.dtype) != shard.dtype  # then the terms are rounded only once they are summed
     add_up = torch.nansum if name == "nansum" else torch.sum
-    terms = add_up(piece, dims, keepdim, dtype=wide(piece.dtype) if is_half else dtype)
+    terms = add_up(shard, dims, keepdim, dtype=wide(shard.dtype) if is_half else dtype)
     result = result_of(terms / _count(input, dims) if name == "mean" else terms, layout)
-    return result.to(piece.dtype) if is_half else result
+    return result.to(shard.dtype) if is_half else result
 
 
 @rule("T.sum_to_size")
@@ -94,29 +94,29 @@ def logical(func: Op, input: DTensor, dim: Any = None, keepdim: bool = False) ->
     input = finished(input)
     dims = () if dim in ((), []) else reduced_dims(input, dim)  # here an empty list means no dim
     layout = input._layout
-    piece = func(input._local, dims, keepdim)
-    piece = combine(piece, layout.mesh, layout.axes(*dims), "max" if func.__name__ == "any" else "min")
-    return locally(piece, input, dims, keepdim)
+    shard = func(input._local, dims, keepdim)
+    shard = combine(shard, layout.mesh, layout.axes(*dims), "max" if func.__name__ == "any" else "min")
+    return locally(shard, input, dims, keepdim)
 
 
 def in_two_steps(input: DTensor, dims: Dims, keepdim: bool, function: Op) -> DTensor:
-    """For a `function(piece, dims)` that keeps its dims, and gives the same when applied to its own partial results."""
-    layout, piece = input._layout, input._local
-    mesh, shape, cuts = layout.mesh, list(layout.shape), list(layout.cuts)
+    """For a `function(shard, dims)` that keeps its dims, and gives the same when applied to its own partial results."""
+    layout, shard = input._layout, input._local
+    mesh, shape, cuts = layout.mesh, list(layout.shape), list(layout.shardings)
     for dim in dims:  # each rank that has elements gives one
         axes = axes_of(cuts[dim])
         members = mesh._along(axes, layout.coordinate)
         sizes = tuple(min(1, local_length(shape[dim], cuts[dim], mesh.shape, member)) for member in members)
         shape[dim], cuts[dim] = sum(sizes), (Factor(sum(sizes), axes, sizes),) if axes else ()
     spread = Layout(mesh, shape, cuts)
-    if any(piece.shape[dim] == 0 for dim in dims):
-        dtype = function(piece.new_ones([1] * piece.ndim), dims).dtype
-        first = piece[tuple(slice(0, 1 if dim in dims else None) for dim in range(piece.ndim))]
+    if any(shard.shape[dim] == 0 for dim in dims):
+        dtype = function(shard.new_ones([1] * shard.ndim), dims).dtype
+        first = shard[tuple(slice(0, 1 if dim in dims else None) for dim in range(shard.ndim))]
         first = (first if dtype.is_complex else first.real).to(dtype)
     else:
-        first = function(piece, dims)
+        first = function(shard, dims)
     # The few partial results are shared as a sum with zeros, so that no reduction shows as a gather.
-    padded = spread.without_cuts([axis for dim in dims for axis in axes_of(cuts[dim])]).with_partial(layout.axes(*dims))
+    padded = spread.unsharded([axis for dim in dims for axis in axes_of(cuts[dim])]).with_partial(layout.axes(*dims))
     result = function(combine(move(first, spread, padded), mesh, padded.partial), dims)
     return locally(result if keepdim else result.squeeze(dims), input, dims, keepdim)
 
@@ -126,8 +126,8 @@ def prod(func: Op, input: DTensor, dim: Any = None, keepdim: bool = False, *, dt
     input = finished(input)
     dims = reduced_dims(input, dim)
 
-    def product(piece: Tensor, dims: Dims) -> Tensor:
-        return functools.reduce(lambda result, dim: result.prod(dim, True, dtype=dtype), dims or (0,), piece)
+    def product(shard: Tensor, dims: Dims) -> Tensor:
+        return functools.reduce(lambda result, dim: result.prod(dim, True, dtype=dtype), dims or (0,), shard)
 
     if input._layout.axes(*dims):
         return in_two_steps(input, dims, keepdim, product)
@@ -146,7 +146,7 @@ def vector_norm(func: Op, x: Any, ord: Any = 2, dim: Any = None, keepdim: bool =
         return (x != 0).sum(dims, keepdim).to(x.dtype.to_real())
     if math.isinf(ord):
         return x.abs().amax(dims, keepdim) if ord > 0 else x.abs().amin(dims, keepdim)
-    norms = in_two_steps(x, dims, keepdim, lambda piece, dims: func(piece, ord, dims, True, dtype=wide(piece.dtype)))
+    norms = in_two_steps(x, dims, keepdim, lambda shard, dims: func(shard, ord, dims, True, dtype=wide(shard.dtype)))
     return norms.to(x.dtype.to_real())
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.tensor.cuts import scaled
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import fallback, gathered
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.rules.slicing import wrapped_dim
+from shardwise.tensor.sharding import scaled
 
 
 def _counts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
@@ -28,7 +28,9 @@ def repeat(func: Op, input: DTensor, /, *args: Any, **kwargs: Any) -> Any:
         return gathered(func, input, counts)
     shape = [count * length for count, length in zip(counts, (1,) * added + tuple(input.shape), strict=True)]
     # A dim that is longer than its cut holds that cut once for each repeat.
-    return wrap(func(input._local, counts), Layout(layout.mesh, shape, ((),) * added + layout.cuts, layout.partial))
+    return wrap(
+        func(input._local, counts), Layout(layout.mesh, shape, ((),) * added + layout.shardings, layout.partial)
+    )
 
 
 @rule("tile")
@@ -52,6 +54,6 @@ def repeat_interleave(
         counts = repeats.full_tensor() if isinstance(repeats, DTensor) else repeats
         places = func(torch.arange(input.shape[dim], device=input.device), counts, output_size=output_size)
         return input.index_select(dim, places)
-    cut = layout.cuts[dim]
+    cut = layout.shardings[dim]
     cut = (*cut[:-1], scaled(cut[-1], repeats)) if cut else ()
-    return wrap(func(input._local, repeats, dim), layout.with_cut(dim, cut, input.shape[dim] * repeats))
+    return wrap(func(input._local, repeats, dim), layout.with_sharding(dim, cut, input.shape[dim] * repeats))

@@ -10,7 +10,7 @@ from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.operands import finished, lifted, mesh_of, piece_of
+from shardwise.tensor.operands import finished, lifted, mesh_of, shard_of
 from shardwise.tensor.redistribute import connected
 from shardwise.tensor.rules.lookup import check_range, held_places, matching_dims
 from shardwise.tensor.rules.slicing import wrapped_dim
@@ -35,12 +35,12 @@ def scatter(func: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **kwar
     source_fits = getattr(source, "ndim", 0) in (0, input.ndim)
     if not input.ndim or not source_fits or not (whole_slices or index.ndim == input.ndim):
         return fallback(func, input, dim, index, source, *rest, **kwargs)
-    plan, pieces = solve(_scattering, (input, index, source), wrapped_dim(dim, input.ndim), whole_slices)
+    plan, shards = solve(_scattering, (input, index, source), wrapped_dim(dim, input.ndim), whole_slices)
     if in_place and isinstance(input, DTensor) and plan.inputs[0] is input._layout:
-        func(input._local, dim, *pieces[1:], *rest, **kwargs)
+        func(input._local, dim, *shards[1:], *rest, **kwargs)
         return input
-    target = pieces[0].clone() if in_place else pieces[0]
-    result = plan.result(func(target, dim, *pieces[1:], *rest, **kwargs), pieces)
+    target = shards[0].clone() if in_place else shards[0]
+    result = plan.result(func(target, dim, *shards[1:], *rest, **kwargs), shards)
     return input.copy_(result) if in_place else result
 
 
@@ -59,10 +59,10 @@ def put_at(input: DTensor, positions: Sequence[Tensor], values: Tensor, accumula
     layout, count = input._layout, len(positions)
     joint = torch.broadcast_shapes(*(each.shape for each in positions))
     shape = (*joint, *layout.shape[count:])
-    wanted = Layout(layout.mesh, shape, ((),) * len(joint) + layout.cuts[count:])
-    piece = piece_of(values.expand(shape), wanted)
+    wanted = Layout(layout.mesh, shape, ((),) * len(joint) + layout.shardings[count:])
+    shard = shard_of(values.expand(shape), wanted)
     if layout.outside:
-        input._local.copy_(connected(input._local, [piece]))
+        input._local.copy_(connected(input._local, [shard]))
         return
     places = [_whole(each).to(input.device).expand(joint) for each in positions]
     if layout.axes(*range(count)):
@@ -72,8 +72,8 @@ def put_at(input: DTensor, positions: Sequence[Tensor], values: Tensor, accumula
             check_range(ids, layout.shape[dim])
             places[dim], held = held_places(ids, layout, dim)
             here &= held
-        places, piece = [each[here] for each in places], piece[here.to(piece.device)]
-    input._local.index_put_(tuple(places), piece, accumulate)
+        places, shard = [each[here] for each in places], shard[here.to(shard.device)]
+    input._local.index_put_(tuple(places), shard, accumulate)
 
 
 @rule("index_put index_put_")

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import ShardwiseError
-from shardwise.tensor.cuts import Cut, axes_of, simple_cut
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
@@ -20,6 +19,7 @@ from shardwise.tensor.layout import CACHE_SIZE, Layout
 from shardwise.tensor.operands import lifted, mesh_of
 from shardwise.tensor.reshaping import sliced
 from shardwise.tensor.rules.view import frozen, view_in, view_of
+from shardwise.tensor.sharding import Sharding, axes_of, simple_sharding
 
 Entry = int | tuple[int | None, int | None, int | None] | None
 """One entry of a basic index without an ellipsis. A slice is written as a tuple, which can be a key."""
@@ -29,19 +29,21 @@ WHOLE: Entry = (None, None, None)
 
 def simply_cut(layout: Layout, dim: int) -> Layout:
     """`layout` with the default cut of `dim` by the same axes, of which any slice has a cut."""
-    return layout.with_cut(dim, simple_cut(layout.shape[dim], axes_of(layout.cuts[dim]), layout.mesh.shape))
+    return layout.with_sharding(
+        dim, simple_sharding(layout.shape[dim], axes_of(layout.shardings[dim]), layout.mesh.shape)
+    )
 
 
 @functools.lru_cache(CACHE_SIZE)
 def _indexing(layout: Layout, entries: tuple[Entry, ...]) -> tuple[Layout, tuple[Any, ...], Layout, torch.Size]:
-    """Where the tensor must be, the index of the piece, the layout that it gives, and the final shape.
+    """Where the tensor must be, the index of the shard, the layout that it gives, and the final shape.
 
     A position in a cut dim is taken as a slice of length 1, which a reshape then removes.
     """
     index = [slice(*entry) if isinstance(entry, tuple) else entry for entry in entries]
     final = layout.stand_in()[tuple(index)].shape
     source, local, dim = layout, list(index), 0
-    cuts: list[Cut] = []
+    cuts: list[Sharding] = []
     for place, entry in enumerate(index):
         if entry is None:
             cuts.append(())
@@ -56,7 +58,7 @@ def _indexing(layout: Layout, entries: tuple[Entry, ...]) -> tuple[Layout, tuple
             cuts.append(cut)
         dim += 1
     result = layout.stand_in()[tuple(index)]
-    target = Layout(layout.mesh, result.shape, (*cuts, *layout.cuts[dim:]), layout.partial)
+    target = Layout(layout.mesh, result.shape, (*cuts, *layout.shardings[dim:]), layout.partial)
     return source, tuple(local), target.like(result), final
 
 
@@ -99,7 +101,9 @@ def _splitting(func: Op, layout: Layout, how: Any, dim: int) -> tuple[Layout, li
     ranges = [range(*pair) for pair in itertools.pairwise(edges)]
     source = layout if all(sliced(layout, dim, places) for places in ranges) else simply_cut(layout, dim)
     cuts = [sliced(source, dim, places)[0] for places in ranges]  # type: ignore[index]
-    targets = [source.with_cut(dim, cut, part.shape[dim]).like(part) for cut, part in zip(cuts, parts, strict=True)]
+    targets = [
+        source.with_sharding(dim, cut, part.shape[dim]).like(part) for cut, part in zip(cuts, parts, strict=True)
+    ]
     return source, targets
 
 
@@ -113,8 +117,8 @@ def split(func: Op, input: Tensor, *args: Any, dim: int = 0, **named: Any) -> An
     if plan is None:
         return fallback(func, input, how, dim)
     input = view_in(input, plan[0])
-    pieces = input._local.split_with_sizes([layout.local_shape[dim] for layout in plan[1]], dim)
-    return tuple(view_of(input, piece, layout) for piece, layout in zip(pieces, plan[1], strict=True))
+    shards = input._local.split_with_sizes([layout.local_shape[dim] for layout in plan[1]], dim)
+    return tuple(view_of(input, shard, layout) for shard, layout in zip(shards, plan[1], strict=True))
 
 
 @rule("hsplit vsplit dsplit")
@@ -136,7 +140,7 @@ def unfold(func: Op, input: DTensor, dimension: int, size: int, step: int) -> DT
     result = func(layout.stand_in(), dimension, size, step)
     if not input.ndim or layout.axes(dimension):
         return fallback(func, input, dimension, size, step)
-    cuts = [() if dim == dimension % input.ndim else cut for dim, cut in enumerate(layout.cuts)]
+    cuts = [() if dim == dimension % input.ndim else cut for dim, cut in enumerate(layout.shardings)]
     target = Layout(layout.mesh, result.shape, (*cuts, ()), layout.partial).like(result)
     return view_of(input, func(input._local, dimension, size, step), target)
 

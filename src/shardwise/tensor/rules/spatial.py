@@ -47,7 +47,7 @@ def _space(ndim: int) -> str:
 @rule("F.interpolate")
 def interpolate(func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     images = "n c" + _space(input.ndim)
-    return run_filled(equation(f"{images} -> {images}"), lambda piece: func(piece, *args, **kwargs), (input,))
+    return run_filled(equation(f"{images} -> {images}"), lambda shard: func(shard, *args, **kwargs), (input,))
 
 
 @rule("torch.grid_sampler")
@@ -55,7 +55,7 @@ def grid_sample(func: Op, input: Tensor, grid: Tensor, /, *args: Any) -> Any:
     if len(input) != len(grid):
         raise RuntimeError(f"There are {len(input)} images but {len(grid)} grids.")
     labeller = equation(f"n c{_space(input.ndim)}, n ... _ -> n c ...")
-    return run_filled(labeller, lambda *pieces: func(*pieces, *args), (input, grid))
+    return run_filled(labeller, lambda *shards: func(*shards, *args), (input, grid))
 
 
 @rule("prelu")

@@ -8,7 +8,7 @@ from torch import Tensor
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.operands import lifted, mesh_of
-from shardwise.tensor.rules.labelled import is_cut, run_filled
+from shardwise.tensor.rules.labelled import is_sharded, run_filled
 from shardwise.tensor.rules.normalization import affine, per_channel, standardized
 from shardwise.tensor.solver import equation
 
@@ -30,19 +30,19 @@ def running_norm(
 ) -> Any:
     operands = (input, weight, bias, running_mean, running_var)
 
-    def on_pieces(*pieces: Tensor | None) -> Tensor:
-        return func(*pieces, training, momentum, eps, cudnn_enabled)
+    def on_shards(*shards: Tensor | None) -> Tensor:
+        return func(*shards, training, momentum, eps, cudnn_enabled)
 
     if input.ndim < 2 or not input.numel():
         return fallback(func, *operands, training, momentum, eps, cudnn_enabled)
     gains, offsets, *_ = (per_channel(each, input) for each in operands[1:])
     if not training:
-        return run_filled(_WITH_KNOWN_STATISTICS, on_pieces, operands)
+        return run_filled(_WITH_KNOWN_STATISTICS, on_shards, operands)
     space = tuple(range(2, input.ndim))
     dims = (0, *space) if func is torch.batch_norm else space
-    if not is_cut(input, *dims) and running_mean is None and running_var is None:
+    if not is_sharded(input, *dims) and running_mean is None and running_var is None:
         images = ("_ c" if func is torch.batch_norm else "n c") + " _" * len(space)
-        return run_filled(equation(f"{images}, c, c, c, c -> {images}"), on_pieces, operands)
+        return run_filled(equation(f"{images}, c, c, c, c -> {images}"), on_shards, operands)
 
     values, mean, variance = standardized(lifted(input, mesh_of(operands)), dims, eps)
     count = input.numel() // mean.numel()

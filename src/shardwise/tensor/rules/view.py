@@ -34,11 +34,11 @@ def frozen(value: Any) -> Any:
     return value
 
 
-def view_of(base: DTensor, piece: Tensor, layout: Layout) -> DTensor:
-    """Wraps a view of `base`'s piece. A single number's pending sum is finished at once, like any result's."""
+def view_of(base: DTensor, shard: Tensor, layout: Layout) -> DTensor:
+    """Wraps a view of `base`'s shard. A single number's partial sum is finished at once, like any result's."""
     if base._mirror is None and not layout.partial:
-        return wrap(piece, layout)
-    result = viewed(base, piece, layout)
+        return wrap(shard, layout)
+    result = viewed(base, shard, layout)
     return mirrored(result, layout.with_partial(())) if layout.partial and not layout.shape else result
 
 
@@ -71,13 +71,13 @@ def reshape(func: Op, input: DTensor, *args: Any, **kwargs: Any) -> Any:
         func, input._layout, frozen(args), frozen(tuple(kwargs.items())) if kwargs else ()
     )
     if copies:
-        piece = moved(input, source)._local.clone(memory_format=torch.contiguous_format)
-        return result_of(piece.view(target.local_shape), target)
+        shard = moved(input, source)._local.clone(memory_format=torch.contiguous_format)
+        return result_of(shard.view(target.local_shape), target)
     input = view_in(input, source)
     if not input._local.is_contiguous():
         with contextlib.suppress(RuntimeError):
             return view_of(input, input._local.view(target.local_shape), target)
-        input = mirrored(input, source)  # the piece's strides are not those that one device would have
+        input = mirrored(input, source)  # the shard's strides are not those that one device would have
     return view_of(input, input._local.view(target.local_shape), target)
 
 
@@ -103,7 +103,7 @@ def _rearranging(func: Op, layout: Layout, args: tuple, keywords: tuple) -> Layo
             origins[dim] = None
     if layout.axes(*(dim for dim in range(len(marks)) if dim not in origins)):
         return None
-    cuts = [() if origin is None else layout.cuts[origin] for origin in origins]
+    cuts = [() if origin is None else layout.shardings[origin] for origin in origins]
     return Layout(layout.mesh, marked.shape, cuts, layout.partial).like(
         func(layout.stand_in(), *args, **dict(keywords))
     )
@@ -140,8 +140,8 @@ def _expanding(func: Op, layout: Layout, args: tuple, keywords: tuple) -> tuple[
     result = func(layout.stand_in(), *args, **dict(keywords))
     added = result.ndim - len(layout.shape)
     grown = [axis for axis, dim in layout.homes.items() if layout.shape[dim] != result.shape[added + dim]]
-    source = layout.without_cuts(grown) if grown else layout
-    return source, Layout(layout.mesh, result.shape, ((),) * added + source.cuts, layout.partial).like(result)
+    source = layout.unsharded(grown) if grown else layout
+    return source, Layout(layout.mesh, result.shape, ((),) * added + source.shardings, layout.partial).like(result)
 
 
 @rule("T.expand broadcast_to")
@@ -161,15 +161,15 @@ def broadcast_tensors(func: Op, *tensors: Tensor) -> tuple[Tensor, ...]:
 def view_as_real(func: Op, input: DTensor) -> DTensor:
     layout = input._layout
     return viewed(
-        input, func(input._local), Layout(layout.mesh, (*layout.shape, 2), (*layout.cuts, ()), layout.partial)
+        input, func(input._local), Layout(layout.mesh, (*layout.shape, 2), (*layout.shardings, ()), layout.partial)
     )
 
 
 @rule("torch.view_as_complex")
 def view_as_complex(func: Op, input: DTensor) -> DTensor:
     input = view_in(
-        input, input._layout.without_cuts([axis for axis, dim in input._layout.homes.items() if dim == input.ndim - 1])
+        input, input._layout.unsharded([axis for axis, dim in input._layout.homes.items() if dim == input.ndim - 1])
     )
-    layout, piece = input._layout, input._local
-    piece = func(piece) if piece.numel() else torch.complex(*piece.unbind(-1))  # an empty piece's strides are refused
-    return view_of(input, piece, Layout(layout.mesh, layout.shape[:-1], layout.cuts[:-1], layout.partial))
+    layout, shard = input._layout, input._local
+    shard = func(shard) if shard.numel() else torch.complex(*shard.unbind(-1))  # an empty shard's strides are refused
+    return view_of(input, shard, Layout(layout.mesh, layout.shape[:-1], layout.shardings[:-1], layout.partial))

@@ -1,4 +1,4 @@
-"""Loads a checkpoint: the ranks check all of it between them, and only then does each read its own pieces."""
+"""Loads a checkpoint: the ranks check all of it between them, and only then does each read its own shards."""
 
 import functools
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from torch import nn
 
 from shardwise.errors import CheckpointError
 from shardwise.training.agreement import together
-from shardwise.training.checkpoints.generators import restore_generators
-from shardwise.training.checkpoints.holdings import holdings_of
 from shardwise.training.checkpoints.manifest import Manifest, check_contents, check_size, read_manifest
-from shardwise.training.checkpoints.optimizers import Optimizers, listed, plan_optimizer
-from shardwise.training.checkpoints.pieces import Incoming
+from shardwise.training.checkpoints.model_state import holdings_of
+from shardwise.training.checkpoints.optimizer_state import Optimizers, listed, plan_optimizer
+from shardwise.training.checkpoints.rng_state import restore_generators
+from shardwise.training.checkpoints.shards import Incoming
 from shardwise.training.checkpoints.values import decode
 
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from shardwise._torch.pytree import tree_leaves
 from shardwise.training.agreement import is_first, together
-from shardwise.training.checkpoints.generators import fingerprint, generator_states
-from shardwise.training.checkpoints.holdings import Holdings, holdings_of
 from shardwise.training.checkpoints.manifest import Manifest, check_size, claimed, commit, data_file
-from shardwise.training.checkpoints.optimizers import Optimizers, listed, merged_optimizer, store_optimizer
-from shardwise.training.checkpoints.pieces import Outgoing, merged_records
+from shardwise.training.checkpoints.model_state import Holdings, holdings_of
+from shardwise.training.checkpoints.optimizer_state import Optimizers, listed, merged_optimizer, store_optimizer
+from shardwise.training.checkpoints.rng_state import fingerprint, generator_states
+from shardwise.training.checkpoints.shards import Outgoing, merged_records
 from shardwise.training.checkpoints.values import encode
-from shardwise.training.tensor_files import in_file_order, write_tensors
+from shardwise.training.safetensors_files import in_file_order, write_tensors
 
 
 @torch.no_grad()

@@ -1,0 +1,206 @@
+"""Where a random op's key comes from, and which rows of the whole batch a microbatch holds."""
+
+import contextlib
+import functools
+import importlib
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.axes import BATCH_AXES
+from shardwise.mesh import DeviceMesh
+from shardwise.runtime.world import current
+from shardwise.tensor.layout import Layout, contiguous_strides
+from shardwise.tensor.sharding import blocks_of
+
+
+class Scope(NamedTuple):
+    next_key: Callable[[], int]
+    rows: tuple[int, ...] | None  # each row's index in the whole batch; None for the whole batch itself
+    total_rows: int
+
+
+def draw_key(generator: torch.Generator | None = None) -> int:
+    """The next key from torch's generator, so that `manual_seed` and recomputation work as usual."""
+    return int(torch.randint(1 << 62, (), generator=generator, device="cpu" if generator is None else generator.device))
+
+
+def next_key(mesh: DeviceMesh, generator: torch.Generator | None = None) -> int:
+    """The key of the next random op. All ranks take the first one's, so they may have been seeded differently."""
+    active = scope_of(mesh)
+    if active is not None and generator is None:
+        return active.next_key()
+    key = draw_key(generator)
+    if mesh._coordinate is None:
+        return key
+    keys = mesh._group(tuple(range(mesh.ndim))).exchange(key.to_bytes(8, "little"), "random_key")
+    return int.from_bytes(keys[0], "little")
+
+
+def scope_of(mesh: DeviceMesh) -> Scope | None:
+    return mesh._world.state.get(Scope)
+
+
+@contextlib.contextmanager
+def scope(next_key: Callable[[], int], rows: Sequence[int] | None, total_rows: int) -> Iterator[None]:
+    """Takes this rank's keys from `next_key` and counts in the whole batch, so that microbatches change nothing."""
+    state = current().state
+    outer = state.get(Scope)
+    whole = rows is None or list(rows) == list(range(total_rows))
+    state[Scope] = Scope(next_key, None if whole or rows is None else tuple(rows), total_rows)
+    try:
+        yield
+    finally:
+        state[Scope] = outer
+
+
+try:
+    _core: Any = importlib.import_module("shardwise.tensor._random")
+except ImportError:
+    _core = None
+
+_BLOCK = 1 << 18  # elements made at a time, which bounds the temporary memory
+_LOW = (1 << 32) - 1
+
+
+class _Runs(NamedTuple):
+    """A shard as runs of consecutive global indices, all of one length."""
+
+    starts: Tensor
+    length: int
+
+
+def batch_positions(layout: Layout) -> tuple[list[int], list[Tensor | None]]:
+    """The shape in which elements are counted, and this rank's places along each dim (None for all of them)."""
+    active = scope_of(layout.mesh)
+    return _positions(layout, *(active[1:] if active else (None, 0)))
+
+
+def _positions(layout: Layout, rows: tuple[int, ...] | None, total: int) -> tuple[list[int], list[Tensor | None]]:
+    shape = list(layout.shape)
+    positions = [layout.positions(dim) if layout.axes(dim) else None for dim in range(len(shape))]
+    found = _batch_dim(layout, len(rows)) if rows else None
+    if rows and found:
+        dim, blocks = found
+        places, span = layout.positions(dim), shape[dim] // blocks // len(rows)
+        if span and shape[dim] == blocks * len(rows) * span:
+            row = torch.tensor(rows, device="cpu")[places // span % len(rows)]
+            positions[dim] = (places // (span * len(rows)) * total + row) * span + places % span
+            shape[dim] = blocks * total * span
+        else:  # the rows cannot be told apart any more, so the microbatches are only kept from repeating each other
+            positions[dim] = places + (rows[0] << 24)
+            shape[dim] = total << 24
+    return shape, positions
+
+
+def _batch_dim(layout: Layout, rows: int) -> tuple[int, int] | None:
+    """The dim that holds the batch's rows, and how many times it holds them."""
+    names = layout.mesh.mesh_dim_names or ()
+    for axis, dim in layout.homes.items():
+        if axis < len(names) and names[axis] in BATCH_AXES:
+            cut = layout.shardings[dim]
+            return dim, blocks_of(
+                layout.shape[dim], cut[next(at for at, each in enumerate(cut) if axis in each.axes) :]
+            )
+    return (0, 1) if layout.shape[:1] == (rows,) else None
+
+
+def _runs_at(shape: Sequence[int], positions: Sequence[Tensor | None]) -> _Runs:
+    strides, starts = contiguous_strides(shape), torch.zeros(1, dtype=torch.long, device="cpu")
+    last = max((dim for dim, places in enumerate(positions) if places is not None), default=-1)
+    length = math.prod(shape[last + 1 :])
+    for dim, given in enumerate(positions[: last + 1]):
+        places = torch.arange(shape[dim], device="cpu") if given is None else given.cpu().long()
+        if dim == last and bool((places.diff() == 1).all()):
+            places, length = places[:1], length * len(places)
+        starts = (starts[:, None] + places * strides[dim]).flatten()
+    return _Runs(starts, length)
+
+
+@functools.lru_cache(64)
+def _cached_runs(layout: Layout, rows: tuple[int, ...] | None, total: int) -> _Runs:
+    return _runs_at(*_positions(layout, rows, total))
+
+
+def _runs_of(layout: Layout) -> _Runs:
+    active = scope_of(layout.mesh)
+    return _cached_runs(layout, *(active[1:] if active else (None, 0)))
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD & _LOW
+    x = (x ^ (x >> 15)) * 0x735A2D97 & _LOW
+    return x ^ (x >> 15)
+
+
+def _bits(key: int, runs: _Runs, begin: int, count: int, device: torch.device) -> Tensor:
+    """32 bits, in an int64, for each of `count` elements of the shard from `begin` on."""
+    if _core is not None and device.type == "cpu":
+        bits = torch.empty(count, dtype=torch.uint32, device=device)
+        _core.fill(bits.data_ptr(), runs.starts.data_ptr(), runs.length, begin, count, key, 0, 0)
+        return bits.long()
+    places = torch.arange(begin, begin + count, device=device)
+    index = runs.starts.to(device)[places // runs.length] + places % runs.length
+    salt = ((key >> 32 & _LOW) + (index >> 32) * 0x61C88647) & _LOW
+    return _mix(_mix((index + (key & _LOW)) & _LOW) ^ salt)
+
+
+def _by_blocks(result: Tensor, block: Callable[[int, int], Tensor]) -> Tensor:
+    flat, step = result.view(-1), _BLOCK if result.is_cpu else 64 * _BLOCK
+    for begin in range(0, 0 if result.is_meta else len(flat), step):
+        flat[begin : begin + step] = block(begin, min(step, len(flat) - begin))
+    return result
+
+
+def sampled(
+    key: int, layout: Layout, dtype: torch.dtype, device: torch.device, shaping: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """A shard of `shaping(u)`, where u is uniform in float64, strictly between 0 and 1."""
+    runs = _runs_of(layout)
+
+    def block(begin: int, count: int) -> Tensor:
+        high, low = (_bits(each, runs, begin, count, device) for each in (key, second_key(key)))
+        return shaping((high << 20 | low >> 12).double().add_(0.5).mul_(2.0**-52))
+
+    return _by_blocks(torch.empty(layout.local_shape, dtype=dtype, device=device), block)
+
+
+def second_key(key: int) -> int:
+    """Another key, for an op that needs more bits."""
+    return (key * 0x9E3779B97F4A7C15 + 0x2545F4914F6CDD1D) % (1 << 64)
+
+
+def keep_mask(key: int, layout: Layout, p: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A shard of dropout's factors: 0 with probability `p`, and otherwise 1 / (1 - p)."""
+    return _mask(key, _runs_of(layout), layout.local_shape, p, dtype, device)
+
+
+def keep_mask_at(
+    key: int,
+    shape: Sequence[int],
+    positions: Sequence[Tensor | None],
+    p: float,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    """Dropout's factors for the block at `positions` (as `batch_positions` gives them) of a tensor of `shape`."""
+    local_shape = [length if places is None else len(places) for length, places in zip(shape, positions, strict=True)]
+    return _mask(key, _runs_at(shape, positions), local_shape, p, dtype, device)
+
+
+def _mask(key: int, runs: _Runs, shape: Sequence[int], p: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    below, device = round(p * (1 << 32)), torch.device(device)
+    if below > _LOW:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    if _core is not None and device.type == "cpu" and dtype.itemsize <= 4:
+        mask, kept = torch.empty(shape, dtype=torch.float32, device=device), struct.pack("f", 1 / (1 - p))
+        _core.fill(
+            mask.data_ptr(), runs.starts.data_ptr(), runs.length, 0, mask.numel(), key, below, *struct.unpack("I", kept)
+        )
+        return mask.to(dtype)
+    mask = torch.empty(shape, dtype=dtype, device=device)
+    return _by_blocks(mask, lambda begin, count: _bits(key, runs, begin, count, device) >= below).mul_(1 / (1 - p))

@@ -1,0 +1,233 @@
+"""Cuts a batch for the mesh and into microbatches, and checks that all ranks were given the same one."""
+
+import math
+import zlib
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.axes import BATCH_AXES
+from shardwise.collectives import all_gather_object
+from shardwise.errors import CollectiveError
+from shardwise.pipelining.rows import count, deal_rows, take
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.gradients import enter
+from shardwise.tensor.layout import Layout
+from shardwise.tensor.redistribute import move
+from shardwise.tensor.sharding import Factor, Sharding, is_simple, shard_index, simple_sharding
+from shardwise.training.state import State
+from shardwise.training.tensor_parallel import sequence_dims
+from shardwise.trees import Path, leaves, map_leaves, spell
+
+_SAMPLE_ROWS = 2  # the fewest that batch norm accepts
+
+
+class Passing(NamedTuple):
+    """How a batch's entries reach the model."""
+
+    positional: Sequence[str]
+    withheld: Collection[str]  # for the loss alone
+    overrides: Mapping[str, Any]
+    shares_single_rows: bool  # if not, the first tensor says how many rows there are, and others may differ
+
+    def arguments(self, part: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        kwargs = {key: value for key, value in part.items() if key not in self.withheld} | dict(self.overrides)
+        return [kwargs.pop(key) for key in self.positional], kwargs
+
+
+class Batch:
+    """One call's arguments. Each rank's rows are cut into microbatches where they lie, so nothing is sent."""
+
+    def __init__(
+        self,
+        state: State,
+        tree: Mapping[str, Any],
+        microbatches: int,
+        seq_dims: Mapping[str, int] | None,
+        passing: Passing,
+    ) -> None:
+        self._state, self.mesh, self.passing = state, state.compute_mesh, passing
+        self._names = self.mesh.mesh_dim_names or ()
+        self._row_axes = tuple(axis for axis, name in enumerate(self._names) if name in BATCH_AXES)
+        self._shares: tuple[int, ...] = ()  # the rows of each place on the row axes, if DTensors have fixed them
+        self.tree = map_leaves(self._adopt, dict(tree))
+        self._seq_dims: Mapping[Any, int] = sequence_dims(self.tree, seq_dims) if "sp" in self._names else {}
+        self._leaves = leaves(self.tree)
+        self._lengths = {path: len(leaf) for path, leaf in self._leaves.items() if _has_rows(leaf)}
+        telling = (length for length in self._lengths.values() if length != 1 or not passing.shares_single_rows)
+        self.rows = sum(self._shares) or next(telling, 1)
+        places = math.prod(self.mesh.shape[axis] for axis in self._row_axes)
+        shares = self._shares or tuple(self.rows // places + (place < self.rows % places) for place in range(places))
+        self._row_factor = Factor(self.rows, self._row_axes, shares)
+        self._place = shard_index(self._row_factor, self.mesh.shape, self.mesh._inside())
+        self.microbatches = max(1, min(microbatches, max(shares)))
+        self._deal = deal_rows(shares, self.microbatches)
+        tensors = {path: leaf for path, leaf in self._leaves.items() if isinstance(leaf, Tensor)}
+        self._parts = {path: self._parts_of(path, leaf) for path, leaf in tensors.items()}
+
+    def check_trainable(self) -> None:
+        if not self._lengths or not self.rows:
+            raise ValueError("The batch has no rows. It needs at least one tensor, with the samples along dim 0.")
+        first = next((path for path, length in self._lengths.items() if length == self.rows), ())
+        for path, length in self._lengths.items():
+            if length not in (1, self.rows):
+                raise ValueError(
+                    f"{spell('batch', first)} has {self.rows} rows, but {spell('batch', path)} has {length}. Every "
+                    "tensor needs the same number of rows along dim 0, or a single row that all of them share."
+                )
+            if self._leaves[path].requires_grad:
+                raise ValueError(
+                    f"{spell('batch', path)} requires a gradient, but forward_backward gives gradients only to the "
+                    "model's parameters. Detach it, or call model(...) and backward() yourself."
+                )
+
+    def microbatch(self, index: int) -> dict[Any, Any]:
+        """The arguments of one microbatch, as DTensors."""
+        return map_leaves(lambda path, leaf: self._parts[path][index] if path in self._parts else leaf, self.tree)
+
+    def rows_of(self, index: int) -> list[int]:
+        """Where a microbatch's rows are in the whole batch."""
+        return [row for span in self._deal[index] for row in range(*span)]
+
+    def lifted(self, value: Any, index: int) -> Any:
+        """On a mesh of one rank, a plain result for a microbatch as a DTensor, with its rows marked as such."""
+        rows = count(self._deal[index])
+        if not _has_rows(value) or isinstance(value, DTensor) or len(value) != rows:
+            return value
+        return wrap(value, Layout(self.mesh, value.shape).with_sharding(0, (Factor(rows, self._row_axes, (rows,)),)))
+
+    def whole_microbatch(self, index: int, keys: Collection[Any] | None = None) -> dict[Any, Any]:
+        """A microbatch, or some keys of it, with plain tensors wherever the batch was given as such."""
+        rows = self.rows_of(index)
+
+        def select(path: Path, leaf: Any) -> Any:
+            if isinstance(leaf, DTensor):
+                return self._parts[path][index]
+            return leaf[rows] if self._lengths.get(path) == self.rows else leaf
+
+        return map_leaves(select, self.tree if keys is None else {key: self.tree[key] for key in keys})
+
+    def sample(self) -> dict[Any, Any]:
+        """The first few rows as plain tensors, or all if some tensors are not counted in rows."""
+        rows = _SAMPLE_ROWS if set(self._lengths.values()) <= {1, self.rows} else self.rows
+
+        def first_rows(path: Path, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            leaf = leaf.detach()[:rows] if self._lengths.get(path) == self.rows else leaf.detach()
+            return (leaf.full_tensor() if isinstance(leaf, DTensor) else leaf).to(self._state.device, copy=True)
+
+        return map_leaves(first_rows, self.tree)
+
+    def kind(self) -> Hashable:
+        """What is likely to decide which way a model goes, unlike the tensors' lengths and values."""
+        return frozenset((path, _kind_of(leaf)) for path, leaf in self._leaves.items())
+
+    def agree(self, seed: int) -> int:
+        """Makes sure that the ranks have the same batch, and gives the first rank's `seed`. It is one small call."""
+        everyone = self._state.everyone
+        if everyone.size == 1:
+            return seed
+        sums = {spell("batch", path): _checksums(leaf) for path, leaf in self._leaves.items()}
+        shared, own = (_crc(sorted((name, pair[side]) for name, pair in sums.items())) for side in (0, 1))
+        table = torch.zeros(everyone.size, 4, dtype=torch.int64, device="cpu")
+        table[everyone.index] = table.new_tensor([seed, shared, self._place, own])
+        everyone.all_reduce([table], [table])
+        rows = table.tolist()
+        first_at: dict[int, int] = {}
+        for member, (_, their_shared, place, their_own) in enumerate(rows):
+            twin = first_at.setdefault(place, member)
+            if their_shared != rows[0][1]:
+                self._explain(sums, 0, 0, member)
+            if their_own != rows[twin][3]:
+                self._explain(sums, 1, twin, member)
+        return rows[0][0]
+
+    def _explain(self, sums: dict[str, tuple[int, int]], side: int, one: int, other: int) -> None:
+        everyone = self._state.everyone
+        found = all_gather_object({name: pair[side] for name, pair in sums.items()}, group=everyone)
+        names = sorted(name for name in {*found[one], *found[other]} if found[one].get(name) != found[other].get(name))
+        raise CollectiveError(
+            f"Ranks {everyone.ranks[one]} and {everyone.ranks[other]} passed different batches: they differ in "
+            f"{', '.join(names)}. Every rank passes the same whole batch, so seed the data loader alike on all ranks "
+            "and use no DistributedSampler. For each rank to load only its own rows, pass "
+            "sw.DTensor.from_local(rows, mesh, placements), with sw.Shard(0) on dp and fsdp."
+        )
+
+    def _adopt(self, path: Path, leaf: Any) -> Any:
+        """Leaves a DTensor where it is if its rows are cut as the mesh wants them, and gathers any other."""
+        if not isinstance(leaf, DTensor):
+            return leaf
+        shares = self._row_shares(leaf._layout)
+        if shares is None or shares != (self._shares or shares) or leaf.requires_grad:
+            return leaf.full_tensor()
+        self._shares = shares
+        return leaf
+
+    def _row_shares(self, layout: Layout) -> tuple[int, ...] | None:
+        mesh, given = self._state.mesh, layout.mesh
+        if (
+            not layout.shape
+            or layout.partial
+            or any(layout.shardings[1:])
+            or not is_simple(layout.shape[0], layout.shardings[0])
+        ):
+            return None
+        names = given.mesh_dim_names
+        if names is None or not set(names) <= set(mesh.mesh_dim_names or ()) or mesh[names]._ranks != given._ranks:
+            return None
+        factor = layout.shardings[0][0]
+        wanted = [self._names[axis] for axis in self._row_axes if self.mesh.shape[axis] > 1]
+        fits = wanted and [names[axis] for axis in factor.axes if given.shape[axis] > 1] == wanted
+        return factor.sizes if fits else None
+
+    def _parts_of(self, path: Path, leaf: Tensor) -> list[Tensor]:
+        """The tensor as each microbatch gets it."""
+        by_rows = self._lengths.get(path) == self.rows
+        seq_dim = self._seq_dims.get(path[0]) if leaf.ndim else None
+        if not by_rows and seq_dim is None:
+            return [leaf.to(self._state.device)] * self.microbatches
+        cuts: list[Sharding] = [()] * leaf.ndim
+        if by_rows:
+            cuts[0] = (self._row_factor,)
+        if isinstance(leaf, DTensor):
+            given = Layout(self.mesh, leaf.shape, cuts)
+            shard = leaf._local
+        else:
+            given = Layout(self.mesh, leaf.shape)
+            shard = enter(leaf.to(self._state.device), given)
+        if seq_dim is not None:
+            cuts[seq_dim] = simple_sharding(leaf.shape[seq_dim], [self._names.index("sp")], self.mesh.shape)
+        layout = Layout(self.mesh, leaf.shape, cuts)
+        cut = wrap(move(shard, given, layout).contiguous(), layout)
+        return take(cut, 0, self._deal) if by_rows and self.microbatches > 1 else [cut] * self.microbatches
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.ndim > 0
+
+
+def _kind_of(leaf: Any) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return leaf.ndim, leaf.dtype
+    return leaf if isinstance(leaf, bool) else (type(leaf).__name__, isinstance(leaf, int | float) and leaf == 0)
+
+
+def _checksums(leaf: Any) -> tuple[int, int]:
+    """Of what all ranks must share, and of what only the ranks with the same rows must."""
+    if isinstance(leaf, DTensor):
+        return _crc((tuple(leaf.shape), leaf.dtype, leaf._layout.shardings)), _checksums(leaf._local)[0]
+    if isinstance(leaf, Tensor):
+        values = leaf.detach().cpu().resolve_conj().contiguous().view(-1)
+        data = values.view(torch.uint8).numpy().data if values.numel() else b""
+        return zlib.crc32(data, _crc((tuple(leaf.shape), leaf.dtype))), 0
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+        return zlib.crc32(leaf.tobytes(), _crc(leaf.shape)), 0
+    return _crc(leaf if isinstance(leaf, str | bytes | int | float) else type(leaf).__name__), 0
+
+
+def _crc(value: Any) -> int:
+    return zlib.crc32(repr(value).encode())

@@ -1,0 +1,146 @@
+"""Gathers some parameters along fsdp in one call, and reduce-scatters their gradients in one call."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.redistribute import move
+from shardwise.tensor.sharding import blocks_of
+from shardwise.transport.group import Group
+
+_ALWAYS_MAPPED = 32 << 20
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+class Weight:
+    """A parameter, and the form in which it is computed with: whole along fsdp, and in `dtype` if that is given.
+
+    The gathered form is `rows` runs of elements, and each run holds a stretch from every rank in turn. With one run, as
+    when dim 0 is cut, it is simply the shards one after another, and needs no copy.
+    """
+
+    def __init__(self, parameter: DTensor, axis: int | None, dtype: torch.dtype | None) -> None:
+        self.parameter, self.dtype = parameter, dtype
+        self.layout = resting = parameter._layout
+        self.counts: list[int] = []  # the elements in each rank's shard; empty if fsdp does not cut it
+        if axis is None or axis not in resting.homes:
+            return
+        dim, place = resting.homes[axis], resting.coordinate
+        self.layout = resting.unsharded([axis])
+        self.summed = self.layout.with_partial([axis])
+        self.index = place[axis]
+        self.rows = math.prod(resting.local_shape[:dim]) * blocks_of(resting.shape[dim], resting.shardings[dim]) or 1
+        for member in range(resting.mesh.shape[axis]):
+            spans = resting.spans((*place[:axis], member, *place[axis + 1 :]))
+            self.counts.append(math.prod(sum(stop - start for start, stop in ranges) for ranges in spans))
+
+    def joined(self, flat: Tensor) -> Tensor:
+        """The gathered form, from the shards one after another."""
+        if self.rows == 1:
+            return flat.view(self.layout.local_shape)
+        shards = [shard.view(self.rows, len(shard) // self.rows) for shard in flat.split_with_sizes(self.counts)]
+        return torch.cat(shards, 1).view(self.layout.local_shape)
+
+    def parted(self, gathered: Tensor) -> Tensor:
+        """The reverse of `joined`."""
+        if self.rows == 1:
+            return gathered.contiguous().view(-1)
+        runs = gathered.reshape(self.rows, sum(self.counts) // self.rows)
+        shards = runs.split_with_sizes([count // self.rows for count in self.counts], 1)
+        return torch.cat([shard.flatten() for shard in shards])
+
+    @torch.no_grad()
+    def write_back(self, gathered: Tensor) -> None:
+        """Takes over what was written to the gathered form, without losing the other elements' precision."""
+        shard = self.parameter._local.data
+        if self.counts:
+            gathered = self.parted(gathered).split_with_sizes(self.counts)[self.index].view(shard.shape)
+        shard.copy_(torch.where(gathered == shard.to(gathered.dtype), shard, gathered))
+
+
+class Bundle:
+    """Weights that are gathered together. `name` tells ranks that gather different bundles of one size apart."""
+
+    def __init__(self, name: str, weights: Sequence[Weight], group: Group) -> None:
+        self.name, self.weights, self.group = name, weights, group
+        self._cut = [place for place, weight in enumerate(weights) if weight.counts]
+        self._counts = [weights[place].counts for place in self._cut]
+        self._is_huge = any(
+            weight.parameter.is_cpu and sum(weight.counts) * weight.parameter.itemsize >= _ALWAYS_MAPPED
+            for weight in weights
+        )
+
+    def make_room(self) -> None:
+        """glibc maps a huge tensor afresh, on top of the heap that it has freed but kept, so that goes back first."""
+        if self._is_huge and _trim_heap is not None:
+            _trim_heap(0)
+
+    def start(self, ahead: bool = False) -> Callable[[], list[Tensor]]:
+        """Gives a function that gives the gathered forms. With `ahead` the transfer goes on until that is called."""
+        values = [weight.parameter._local.detach().to(dtype=weight.dtype) for weight in self.weights]
+        sent = [values[place].contiguous().view(-1) for place in self._cut]
+        self.make_room()
+        received = [shard.new_empty(sum(counts)) for shard, counts in zip(sent, self._counts, strict=True)]
+        gather = self.group.start_all_gather if ahead else self.group.all_gather
+        wait = gather(sent, received, self._counts, note=self.name) if sent else None
+
+        def finish() -> list[Tensor]:
+            if wait is not None:
+                wait()
+            sent.clear()
+            for place, flat in zip(self._cut, received, strict=True):
+                values[place] = self.weights[place].joined(flat)
+            return values
+
+        return finish
+
+    def attached(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """New tensors over the gathered `values`, whose gradients go to the parameters."""
+        result = [value.detach() for value in values]
+        shards = [weight.parameter._local for weight in self.weights]
+        places = [place for place, shard in enumerate(shards) if shard.requires_grad]
+        if places and torch.is_grad_enabled():
+            tracked = _Gathered.apply((self, places, result), *(shards[place] for place in places))
+            for place, value in zip(places, tracked, strict=True):
+                result[place] = value
+        return result
+
+    def reduced(self, places: Sequence[int], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The shards' gradients, summed in their own dtype. A weight that was not used has none, on every rank."""
+        results: list[Tensor | None] = []
+        reached, sent, received = [], [], []
+        for place, gradient in zip(places, gradients, strict=True):
+            weight = self.weights[place]
+            shard = weight.parameter._local
+            if gradient is not None:
+                gradient = gradient.to(shard.dtype)
+                if weight.counts and torch.is_grad_enabled():  # backward is itself being differentiated
+                    gradient = move(gradient, weight.summed, weight.parameter._layout)
+                elif weight.counts:
+                    reached.append(place)
+                    sent.append(weight.parted(gradient))
+                    gradient = shard.new_empty(shard.shape)
+                    received.append(gradient.view(-1))
+            results.append(gradient)
+        if reached:
+            counts = [self.weights[place].counts for place in reached]
+            self.group.reduce_scatter(sent, received, counts, note=(self.name, tuple(reached)))
+        return results
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gathered: tuple[Bundle, list[int], list[Tensor]], *shards: Tensor) -> tuple[Tensor, ...]:
+        ctx.bundle, ctx.places, values = gathered
+        ctx.set_materialize_grads(False)
+        return tuple(values[place] for place in ctx.places)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.bundle.reduced(ctx.places, gradients)

@@ -1,0 +1,88 @@
+"""The gradient norm of a whole model, with every element counted once."""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from shardwise import collectives
+from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.layout import Layout
+from shardwise.training.state import State
+
+
+@torch.no_grad()
+def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Scales the gradients so that the whole model's norm is at most `max_norm`, and gives the norm before that."""
+    max_norm, norm_type = float(max_norm), float(norm_type)
+    if not (max_norm >= 0 and norm_type > 0):
+        raise ValueError(f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}.")
+    shards, counted = [], []
+    for turn, (entry, parameter) in enumerate(state.parameters()):
+        gradient = parameter.grad
+        if isinstance(gradient, DTensor) and gradient._local.numel():
+            shards.append(gradient._local)
+            if entry.holders[0] == state.pipeline.index and takes_turn(gradient._layout, turn):
+                counted.append(gradient._local)
+    total = torch.nn.utils.get_total_norm(counted, norm_type).to(state.device, torch.float64)
+    if math.isinf(norm_type):
+        state.everyone.all_reduce([total], [total], "max")
+    else:
+        state.everyone.all_reduce([total.pow_(norm_type)], [total])
+        total.pow_(1 / norm_type)
+    factor = max_norm / (total.item() + 1e-6)  # as in torch.nn.utils.clip_grad_norm_
+    if not factor >= 1:
+        for shard in shards:
+            shard.mul_(factor)
+    wide = any(entry.is_parameter and entry.dtype == torch.float64 for entry in state.entries)
+    return total if wide else total.float()
+
+
+def takes_turn(layout: Layout, turn: int) -> bool:
+    """The ranks that hold the same shard take turns at counting or writing it, which shares out the work."""
+    place, replicas = 0, 1
+    for axis in layout.replicated:
+        place = place * layout.mesh.shape[axis] + layout.coordinate[axis]
+        replicas *= layout.mesh.shape[axis]
+    return turn % replicas == place
+
+
+def tied_with_gradients(state: State) -> list[str]:
+    """The names of the tied parameters that this rank's stages reached."""
+    tied = ((entry, parameter) for entry, parameter in state.parameters() if len(entry.holders) > 1)
+    return [entry.names[0] for entry, parameter in tied if parameter.grad is not None]
+
+
+@torch.no_grad()
+def sum_tied(state: State, reached: Collection[str]) -> None:
+    """`reached` names those that any rank reached. The others keep no gradient, as on one device."""
+    shards: dict[tuple[int, ...], list[torch.Tensor]] = {}
+    for entry, parameter in state.parameters():
+        if entry.names[0] in reached:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            shards.setdefault(entry.holders, []).append(parameter.grad._local)
+    for holders, gradients in sorted(shards.items()):  # in one order, since the sets of holders overlap
+        collectives.all_reduce(gradients, group=[state.pipeline.ranks[place] for place in holders], out=gradients)
+
+
+@contextmanager
+def earlier_gradients_aside(state: State) -> Iterator[None]:
+    """Meanwhile `.grad` holds only this step's, so that summing or rescaling it leaves earlier steps' alone."""
+    parameters = [parameter for _, parameter in state.parameters()]
+    earlier = [parameter.grad for parameter in parameters]
+    for parameter, gradient in zip(parameters, earlier, strict=True):
+        if gradient is not None:
+            parameter.grad = None
+    try:
+        yield
+    except BaseException:
+        for parameter, gradient in zip(parameters, earlier, strict=True):
+            parameter.grad = gradient
+        raise
+    with torch.no_grad():
+        for parameter, gradient in zip(parameters, earlier, strict=True):
+            if gradient is not None:
+                parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)

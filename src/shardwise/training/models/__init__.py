@@ -1,0 +1,1 @@
+"""All that is known of particular models and their libraries."""

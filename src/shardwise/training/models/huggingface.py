@@ -1,0 +1,233 @@
+"""What loading and exporting know of transformers and peft: how files name weights, and how new ones start.
+
+Names are translated by transformers' own tables. A model that has no transformers model in it never imports that.
+"""
+
+import copy
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.errors import CheckpointError
+from shardwise.training.safetensors_files import Stored
+from shardwise.training.state import Entry
+
+_PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_ADAPTER = r"(^|\.)lora_"
+_OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
+_INITIALISERS = ("reset_parameters", "reset_buffers", "init_weights")  # the usual names in other models
+_SEED = 0
+
+
+class Converted(NamedTuple):
+    """A weight that is computed from stored ones, as when experts are stacked. It is made whole, and then cut."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+Source = Stored | Converted
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    # The class is asked, since peft's wrappers hand on their model's attributes.
+    return hasattr(type(module), "base_model_prefix") and hasattr(type(module), "_init_weights")
+
+
+def _core(model: nn.Module) -> tuple[str, Any]:
+    """The first transformers model in `model`, with the prefix of its names."""
+    found = ((name, module) for name, module in model.named_modules() if is_transformers_model(module))
+    name, module = next(found, ("", None))
+    return name and f"{name}.", module
+
+
+def match(
+    model: nn.Module, shapes: Mapping[str, torch.Size], stored: Mapping[str, Stored]
+) -> tuple[dict[str, Source], list[str]]:
+    """The source of each of the model's names that has one, and the stored names that are unexpectedly left over."""
+    prefix, core = _core(model)
+    if core is None:
+        found: dict[str, Source] = {name: stored[name] for name in shapes if name in stored}
+        left = [key for key in stored if key not in shapes]
+    else:
+        inner = {name: _PEFT_WRAPPERS.sub("", name.removeprefix(prefix)) for name in shapes if name.startswith(prefix)}
+        outer = {name: stored[name] for name in shapes if name in stored and inner.get(name) != name}
+        rest = {key: each for key, each in stored.items() if key not in outer}
+        sources, left = _translate(core, {own: shapes[name] for name, own in inner.items()}, rest)
+        found = {name: sources[own] for name, own in inner.items() if own in sources} | outer
+    ignored = [*_OLD_BUFFERS, *(getattr(core, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    return found, [key for key in left if not any(re.search(pattern, key) for pattern in ignored)]
+
+
+def _translate(
+    core: Any, shapes: dict[str, torch.Size], stored: Mapping[str, Stored]
+) -> tuple[dict[str, Source], list[str]]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+    transforms = get_model_conversion_mapping(core)
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+    sources: dict[str, Source] = {}
+    inputs: dict[str, list[tuple[str, str]]] = {}
+    left = []
+    for key in sorted(stored, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, core.base_model_prefix, shapes)
+        if name not in shapes:
+            name, pattern = rename_source_key(key, [], [], core.base_model_prefix, shapes)
+        if name not in shapes:
+            left.append(key)
+        elif pattern is None:
+            sources[name] = stored[key]
+        else:
+            inputs.setdefault(name, []).append((key, pattern))
+
+    def convert(name: str, read: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(next(each for each in converters if inputs[name][0][1] in each.source_patterns))
+        for key, pattern in inputs[name]:
+            converter.add_tensor(name, key, pattern, read(stored[key]))
+        made = converter.convert(name, model=core, config=core.config)
+        return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
+
+    def read_converted(name: str, target: str) -> Tensor:
+        return convert(name, Stored.read)[target]
+
+    for name in inputs:
+        for target, like in convert(name, lambda each: torch.empty(each.shape, device="meta")).items():
+            sources[target] = Converted(tuple(like.shape), functools.partial(read_converted, name, target))
+    return sources, left
+
+
+def may_start_afresh(model: nn.Module, name: str) -> bool:
+    """A head or an adapter may be new. A hole in the trunk means that the files are for another model."""
+    prefix, core = _core(model)
+    if is_expected_missing(model, name):
+        return True
+    if core is None:
+        return False
+    trunk = prefix if core.base_model is core else f"{prefix}{core.base_model_prefix}."
+    return not name.startswith(trunk) or ".pooler." in f".{name}"
+
+
+def is_expected_missing(model: nn.Module, name: str) -> bool:
+    patterns = getattr(_core(model)[1], "_keys_to_ignore_on_load_missing", None) or ()
+    return any(re.search(pattern, name) for pattern in (_ADAPTER, r"num_batches_tracked$", *patterns))
+
+
+def forget_tie(model: nn.Module, name: str) -> None:
+    prefix, core = _core(model)
+    getattr(core, "all_tied_weights_keys", {}).pop(name.removeprefix(prefix), None)
+
+
+@torch.no_grad()
+def initial_values(model: nn.Module, entries: Sequence[Entry], wanted: Sequence[Entry]) -> dict[Entry, Tensor]:
+    """What the model's own initialisation gives `wanted`, from a fixed seed, so that all ranks of all meshes agree.
+
+    It runs on a twin of the model in which only `wanted` have memory.
+    """
+    if not wanted:
+        return {}
+    twins: dict[int, Any] = {}
+    for entry in entries:
+        twin = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+        twins[id(getattr(*entry.slots[0]))] = nn.Parameter(twin, False) if entry.is_parameter else twin
+    for entry in wanted:
+        blank = _blank(entry)
+        twins[id(getattr(*entry.slots[0]))] = nn.Parameter(blank, False) if entry.is_parameter else blank
+    twin_model = copy.deepcopy(model, twins)
+    paths = {
+        ".".join(name.split(".")[:depth])
+        for entry in wanted
+        for name in entry.names
+        for depth in range(name.count(".") + 1)
+    }
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        torch.default_generator.manual_seed(_SEED)
+        _initialise("", twin_model, None, paths)
+    values = {entry: functools.reduce(getattr, entry.names[0].split("."), twin_model) for entry in wanted}
+    for entry, value in values.items():
+        if not isinstance(value, Tensor) or value.is_meta or _has_blanks(value):
+            raise CheckpointError(
+                f"{entry.names[0]} is on the meta device and not among the weights, and nothing in the model sets it. "
+                "Give its module a reset_parameters() that does, or give it real values before sw.parallelize."
+            )
+    return values  # type: ignore[return-value]
+
+
+def _blank(entry: Entry) -> Tensor:
+    """Holds a value that no initialisation would leave: NaN, or else bytes of 0x55."""
+    blank = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+    if blank.is_floating_point() or blank.is_complex():
+        return blank.fill_(torch.nan)
+    blank.view(-1).view(torch.uint8).fill_(0x55)
+    return blank
+
+
+def _has_blanks(value: Tensor) -> bool:
+    if value.is_floating_point() or value.is_complex():
+        return bool(value.isnan().any())
+    return bool(value.numel() and (value.contiguous().view(-1).view(torch.uint8) == 0x55).all())
+
+
+def _initialise(path: str, module: Any, owner: Any, paths: set[str]) -> None:
+    """Children come first, since a parent may overrule them. `owner` is the transformers model that `module` is in."""
+    owner = module if is_transformers_model(module) else owner
+    for key, child in module.named_children():
+        if (inner := f"{path}.{key}" if path else key) in paths:
+            _initialise(inner, child, owner, paths)
+    for method in _INITIALISERS if owner is None else ():
+        if hasattr(type(module), method):
+            getattr(module, method)()
+    if owner is not None:
+        owner._init_weights(module)
+    if hasattr(type(module), "reset_lora_parameters"):
+        for adapter in (*module.lora_A, *module.lora_embedding_A):
+            module.reset_lora_parameters(adapter, True)
+
+
+class Export(NamedTuple):
+    """Some of a model's tensors, and how they become those in its files."""
+
+    names: list[str]
+    likes: dict[str, Tensor]  # by their names in the files
+    convert: Callable[[dict[str, Tensor]], dict[str, Tensor]]
+
+
+def exports(model: nn.Module, likes: Mapping[str, Tensor]) -> list[Export]:
+    """`likes` holds a different meta tensor for each name. Most are only renamed; the rest go a layer at a time."""
+
+    def renamed(key: str, name: str) -> Export:
+        return Export([name], {key: likes[name]}, lambda tensors: {key: tensors[name]})
+
+    if not is_transformers_model(model):
+        return [renamed(name, name) for name in likes]
+    from transformers.core_model_loading import revert_weight_conversion
+
+    revert = functools.partial(revert_weight_conversion, model)
+    skipped = {*getattr(model, "all_tied_weights_keys", ()), *(getattr(model, "_keys_to_ignore_on_save", None) or ())}
+    kept = {name: like for name, like in likes.items() if name not in skipped}
+    simple = _names_by_identity(revert(dict(kept)), kept)
+    layers: dict[str, dict[str, Tensor]] = {}
+    for name in sorted(kept.keys() - simple.values()):
+        layers.setdefault(name.rsplit(".", 2)[0], {})[name] = kept[name]
+    converted = [Export(list(layer), revert(dict(layer)), revert) for layer in layers.values()]
+    return [renamed(key, name) for key, name in simple.items()] + converted
+
+
+def adapter_names(model: nn.Module, likes: Mapping[str, Tensor]) -> set[str] | None:
+    """The names that peft would save, or None for a model that is not peft's."""
+    if not hasattr(type(model), "get_base_model") or not hasattr(model, "peft_config"):
+        return None
+    from peft import get_peft_model_state_dict
+
+    saved = [get_peft_model_state_dict(model, dict(likes), adapter) for adapter in model.peft_config]  # type: ignore[union-attr]
+    return {name for each in saved for name in _names_by_identity(each, likes).values()}
+
+
+def _names_by_identity(renamed: Mapping[str, Tensor], likes: Mapping[str, Tensor]) -> dict[str, str]:
+    names = {id(like): name for name, like in likes.items()}
+    return {key: names[id(like)] for key, like in renamed.items() if id(like) in names}

@@ -1,0 +1,1 @@
+"""Pipeline parallelism for a model that is not traced."""

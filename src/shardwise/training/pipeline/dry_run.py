@@ -1,0 +1,181 @@
+"""Runs a weightless copy of a model to learn which values and weights each of its blocks depends on."""
+
+import copy
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from shardwise._torch.op_watching import Op, WatchOps, in_custom_function
+from shardwise._torch.pytree import tree_leaves, tree_map
+from shardwise.training.models.blocks import Block, find_blocks
+from shardwise.training.models.signature import keep_padding
+from shardwise.training.pipeline.stubs import Stubs, pack, unpack
+from shardwise.training.rng import generators_of
+from shardwise.training.state import Entry
+
+_SHAPE_ONLY = {
+    *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
+}
+_SHAPED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive"}
+# The place of the operand that gives each product's inner length.
+_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
+_NOT_WORTH_RUNNING = {*_PRODUCTS, "convolution", "_scaled_dot_product_flash_attention_for_cpu"}
+
+
+class Source(NamedTuple):
+    """Where a value comes from, the batch apart."""
+
+    kind: str  # "weight"; "output" of a block; or "inside", for what left a block otherwise than by its return
+    number: int  # of the entry, or of the block's call
+
+
+@dataclass
+class Flow:
+    """One forward. `reads` and `costs` have an item for each call of a block, and a last one for the result."""
+
+    calls: list[str] = field(default_factory=list)  # the blocks' names
+    reads: list[set[Source]] = field(default_factory=lambda: [set()])
+    costs: list[int] = field(default_factory=lambda: [0])  # multiplications, with those since the previous block
+    first_use: dict[int, int] = field(default_factory=dict)  # for each weight, the item in which an op first took it
+    draws: bool = False  # whether it used random values
+    hidden: list[str] = field(default_factory=list)  # blocks that ran inside a custom autograd.Function
+
+
+class Skeleton:
+    """A copy of a model whose parameters are zeros that take no memory."""
+
+    def __init__(self, model: nn.Module, entries: Sequence[Entry], device: torch.device) -> None:
+        self._original = model
+        self._device = device
+        self._weights = [_stand_in(entry, device) for entry in entries]
+        copies: dict[int, Any] = {}
+        for module in model.modules():
+            for name, value in vars(module).items():
+                if name == "config":  # shared, so that later changes to it count
+                    copies[id(value)] = value
+                elif isinstance(value, Tensor):
+                    copies[id(value)] = (
+                        torch.zeros_like(value, device=device) if value.is_meta else value.detach().clone()
+                    )
+        copies |= {id(entry.tensor): weight for entry, weight in zip(entries, self._weights, strict=True)}
+        try:
+            self._model = copy.deepcopy(model, copies)
+        except Exception as error:
+            raise ValueError(
+                f"A pipeline tries a copy of the model to see how its blocks depend on each other, but copy.deepcopy "
+                f"failed: {error}. Keep that attribute outside the model."
+            ) from error
+        keep_padding(self._model)
+        self._stubs = Stubs(find_blocks(self._model))
+
+    def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Flow:
+        """The flow for these plain inputs, in the original's present mode."""
+        modes = {name: module.training for name, module in self._original.named_modules()}
+        for name, module in self._model.named_modules():
+            module.training = modes.get(name, module.training)
+        tracer = _Tracer(self._weights)
+        generators = generators_of(self._device)
+        devices = [] if self._device.type == "cpu" else [self._device]
+        with torch.random.fork_rng(devices), torch.enable_grad(), self._stubs.diverting(tracer.visit):
+            before = [generator.get_state() for generator in generators]
+            try:
+                with saved_tensors_hooks(_zeros_in_place_of, lambda zeros: zeros), WatchOps(tracer.on_op):
+                    result = self._model.forward(*args, **kwargs)
+            except Exception as error:
+                error.add_note("This came from a pipeline's dry run, on a copy of the model whose weights are zeros.")
+                raise
+            tracer.flow.draws = not all(map(torch.equal, before, (generator.get_state() for generator in generators)))
+            tracer.read(pack(result).tensors)
+        return tracer.flow
+
+
+def _stand_in(entry: Entry, device: torch.device) -> Tensor:
+    tensor = entry.tensor
+    assert tensor is not None
+    if not entry.is_parameter and not tensor.is_meta:
+        return tensor.detach().to(device, copy=True)
+    zeros = torch.zeros((), dtype=entry.dtype, device=device).expand(entry.shape)
+    return nn.Parameter(zeros, tensor.requires_grad) if entry.is_parameter else zeros.contiguous()
+
+
+def _zeros_in_place_of(tensor: Tensor) -> Tensor:
+    """The graph is built as in training, since hooks may count on it, but it keeps no activations."""
+    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
+class _Tracer:
+    """Follows every value's sources. They are kept by storage, so that views and writes need no more care."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self.flow = Flow()
+        self._sources: weakref.WeakKeyDictionary[Any, frozenset[Source]] = weakref.WeakKeyDictionary()
+        self._steering: set[Source] = set()  # of values that reached Python, and may decide all that follows
+        self._inside = False
+        for index, weight in enumerate(weights):
+            self._sources[weight.untyped_storage()] = frozenset([Source("weight", index)])
+
+    def visit(self, block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        flow = self.flow
+        if self._inside:  # one block calls another, which is then a part of it
+            return block.module(*args, **kwargs)
+        if in_custom_function():
+            flow.hidden.append(block.name)
+        self._inside = True
+        outline, tensors = pack(block.module(*args, **kwargs))
+        self.read(tensors)
+        # Copies, since an output may also be an input, or be kept by the block.
+        tensors = [tensor.clone() for tensor in tensors]
+        self._inside = False
+        for tensor in tensors:
+            self._sources[tensor.untyped_storage()] = frozenset([Source("output", len(flow.calls))])
+        flow.calls.append(block.name)
+        flow.reads.append(set())
+        flow.costs.append(0)
+        return unpack(outline, tensors)
+
+    def read(self, values: Iterable[Any]) -> None:
+        self.flow.reads[-1] |= self._sources_of(values) | self._steering
+
+    def on_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = _zeros_for(op, args, kwargs) if op.name in _NOT_WORTH_RUNNING else op.run(*args, **kwargs)
+        if op.is_view or op.name in _SHAPE_ONLY:
+            return result
+        if op.name in _PRODUCTS:
+            self.flow.costs[-1] += result.numel() * args[_PRODUCTS[op.name]].shape[-1]
+        elif op.name == "convolution":
+            self.flow.costs[-1] += result.numel() * args[1].shape[1:].numel()
+        sources = self._sources_of(tree_leaves((args, kwargs)))
+        for kind, index in sources:
+            if kind == "weight":
+                self.flow.first_use.setdefault(index, len(self.flow.calls))
+        if self._inside and sources:
+            self.flow.reads[-1] |= sources
+            sources = frozenset([Source("inside", len(self.flow.calls))])
+        elif op.name in _SHAPED_BY_VALUES or isinstance(result, int | float | complex):
+            self._steering |= sources
+        for storage in _storages(tree_leaves((result, op.written))):
+            self._sources[storage] = self._sources.get(storage, frozenset()) | sources
+        return result
+
+    def _sources_of(self, values: Iterable[Any]) -> frozenset[Source]:
+        return frozenset().union(*(self._sources.get(storage, ()) for storage in _storages(values)))
+
+
+def _storages(values: Iterable[Any]) -> list[Any]:
+    return [value.untyped_storage() for value in values if isinstance(value, Tensor) and value.layout is torch.strided]
+
+
+def _zeros_for(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if op.name in _PRODUCTS:
+        left, right = args[_PRODUCTS[op.name] :][:2]
+        return left.new_zeros((*left.shape[:-1], right.shape[-1]))
+    meta_args, meta_kwargs = tree_map(
+        lambda each: each.to("meta") if isinstance(each, Tensor) else each, (args, kwargs)
+    )
+    return tree_map(lambda each: torch.zeros_like(each, device=args[0].device), op.run(*meta_args, **meta_kwargs))

@@ -1,0 +1,163 @@
+"""Reads each rank's own slices of a model's weights from safetensors files."""
+
+import dataclasses
+import json
+import re
+import warnings
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.errors import CheckpointError
+from shardwise.tensor.layout import Layout
+from shardwise.training.models import huggingface
+from shardwise.training.safetensors_files import Stored, list_tensors
+from shardwise.training.state import Entry
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+_NO_WEIGHTS = (
+    f"has no {WEIGHTS_FILE} and no {INDEX_FILE}. Convert older weights with from_pretrained and save_pretrained, "
+    "and open what sw.save wrote with sw.load."
+)
+_COMPARED_ROWS = 16
+
+
+class Reader:
+    """Making one finds every mistake that it can, without communicating, so all ranks raise alike."""
+
+    def __init__(self, model: nn.Module, entries: list[Entry], weights: str | PathLike[str]) -> None:
+        if not isinstance(weights, str | PathLike):
+            raise TypeError(f"weights must be a folder or a hub name, not {type(weights).__name__}.")
+        stored = {name: each for path in _files(weights) for name, each in list_tensors(path).items()}
+        names = {name: entry.shape for entry in entries if entry.saved for name in entry.names}
+        found, unused = huggingface.match(model, names, stored)
+        for name, source in found.items():
+            if source.shape != names[name]:
+                raise CheckpointError(
+                    f"{name} has shape {list(source.shape)} in {weights}, but {list(names[name])} in the model. "
+                    "Build the model from the config that came with the weights."
+                )
+        missing = [entry for entry in entries if entry.saved and found.keys().isdisjoint(entry.names)]
+        if needed := [entry.names[0] for entry in missing if not huggingface.may_start_afresh(model, entry.names[0])]:
+            instead = f" It holds {_listed(unused)}, which the model lacks." if unused else ""
+            raise CheckpointError(f"{weights} lacks {_listed(needed)}.{instead} Check that it is for this model.")
+        absent = [entry for entry in entries if found.keys().isdisjoint(entry.names)]
+        self._kept = {entry for entry in absent if not getattr(*entry.slots[0]).is_meta}
+        self._made = huggingface.initial_values(model, entries, [entry for entry in absent if entry not in self._kept])
+        _untie_differing(model, entries, found)
+        self._sources = {entry: found[name] for entry in entries for name in reversed(entry.names) if name in found}
+        if new := [entry.names[0] for entry in missing if not huggingface.is_expected_missing(model, entry.names[0])]:
+            warnings.warn(f"{weights} lacks {_listed(new)}, which start untrained.", stacklevel=3)
+        if unused:
+            warnings.warn(f"The model has no place for {_listed(unused)} of {weights}.", stacklevel=3)
+
+    def keeps(self, entry: Entry) -> bool:
+        """Whether the files lack this tensor, but the model has values of its own for it."""
+        return entry in self._kept
+
+    def __call__(self, entry: Entry, layout: Layout | None) -> Tensor:
+        """This rank's shard, or without a layout the whole tensor."""
+        whole = tuple(slice(0, length) for length in entry.shape)
+        shard = torch.empty(entry.shape if layout is None else layout.local_shape, dtype=entry.dtype, device="cpu")
+        source = self._sources.get(entry, self._made.get(entry))
+        if isinstance(source, huggingface.Converted):
+            source = source.read()
+        elif source is None:
+            source = getattr(*entry.slots[0]).detach()
+        for box, place in [(whole, whole)] if layout is None else layout.boxes():
+            if isinstance(source, Stored):
+                source.read_into(shard[place], box)
+            else:
+                shard[place] = source[box]
+        return shard
+
+
+def _files(weights: str | PathLike[str]) -> list[Path]:
+    place = Path(weights).expanduser()
+    if place.is_file():
+        return [place]
+    if (place / WEIGHTS_FILE).is_file():
+        return [place / WEIGHTS_FILE]
+    if (place / INDEX_FILE).is_file():
+        return [place / name for name in _shards(place / INDEX_FILE)]
+    if place.is_dir():
+        others = list(place.glob("*.safetensors"))
+        if len(others) == 1:
+            return others
+        raise CheckpointError(f"The folder {weights} {_NO_WEIGHTS}")
+    if not isinstance(weights, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", weights):
+        raise CheckpointError(f"There is no folder {weights}. Give a folder, or a name like distilbert/distilgpt2.")
+    return _downloaded(weights)
+
+
+def _shards(index: Path) -> list[str]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise CheckpointError(f"{index} is damaged: it has no weight_map of file names.") from None
+    if outside:
+        raise CheckpointError(f"{index} names {outside[0]}, a path that leaves its folder.")
+    return names
+
+
+def _downloaded(name: str) -> list[Path]:
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError:
+        raise CheckpointError(
+            f"There is no folder {name}. To read it from the Hugging Face hub, run: pip install 'shardwise[hf]'"
+        ) from None
+    try:
+        try:
+            return [Path(hf_hub_download(name, WEIGHTS_FILE))]
+        except EntryNotFoundError:
+            return [Path(hf_hub_download(name, each)) for each in _shards(Path(hf_hub_download(name, INDEX_FILE)))]
+    except CheckpointError:
+        raise
+    except Exception as error:  # the hub's client has many kinds
+        raise CheckpointError(
+            f"There is no folder {name}, and the Hugging Face hub gave no safetensors weights by that name "
+            f"({type(error).__name__}). Check the name, the connection, and your login if the model is gated."
+        ) from error
+
+
+def _untie_differing(model: nn.Module, entries: list[Entry], found: dict[str, huggingface.Source]) -> None:
+    """As in `from_pretrained`, files that give tied names different values outrank the config, as with Flan-T5."""
+    for entry in list(entries):
+        sources = {name: source for name in entry.names if isinstance(source := found.get(name), Stored)}
+        samples = {name: _sample(source) for name, source in sources.items()} if len(sources) > 1 else {}
+        for name in list(samples)[1:]:
+            if torch.equal(samples[name], next(iter(samples.values()))):
+                continue
+            place = entry.names.index(name)
+            module, attribute = entry.slots.pop(place)
+            tied = getattr(module, attribute)
+            own = torch.empty_like(tied, device="meta")
+            setattr(module, attribute, nn.Parameter(own, tied.requires_grad) if entry.is_parameter else own)
+            untied = dataclasses.replace(entry, names=[entry.names.pop(place)], slots=[(module, attribute)])
+            entries.insert(entries.index(entry) + 1, untied)
+            huggingface.forget_tie(model, name)
+            warnings.warn(
+                f"The weights give {name} and {entry.names[0]} different values, so they are not tied.", stacklevel=4
+            )
+
+
+def _sample(source: Stored) -> Tensor:
+    """The bits of some rows from the middle, where padding is least likely."""
+    rows = source._replace(shape=source.shape or (1,))
+    start = rows.shape[0] // 2
+    box = [slice(start, min(start + _COMPARED_ROWS, rows.shape[0])), *(slice(0, length) for length in rows.shape[1:])]
+    sample = torch.empty([each.stop - each.start for each in box], dtype=source.dtype, device="cpu")
+    rows.read_into(sample, box)
+    return sample.flatten().view(torch.uint8)
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

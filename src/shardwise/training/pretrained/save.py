@@ -1,0 +1,143 @@
+"""Gives a model's weights back whole: in memory, or as a folder that `from_pretrained` opens."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.tensor.dtensor import DTensor
+from shardwise.training.agreement import together
+from shardwise.training.models import huggingface
+from shardwise.training.pretrained.load import INDEX_FILE, WEIGHTS_FILE
+from shardwise.training.safetensors_files import check_storable, in_file_order, write_tensors
+from shardwise.training.state import Entry, State
+
+_OWN_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?(\.partial)?")
+_UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
+
+
+@torch.no_grad()
+def full_state_dict(state: State) -> dict[str, Tensor]:
+    """Plain CPU tensors under the original names, on every rank."""
+    found: dict[str, Tensor] = {}
+    for entry in state.entries:
+        if entry.saved:
+            found |= dict.fromkeys(entry.names, _whole(state, entry).cpu())
+    return found
+
+
+@torch.no_grad()
+def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size: int | str = "50GB") -> None:
+    """Writes a folder that `from_pretrained` opens. The first rank writes, and holds one whole tensor at a time."""
+    model, folder, first = state.model, Path(folder), state.everyone.index == 0
+    doing, limit = f"save the model to {folder}", _byte_count(max_shard_size)
+    entries = {name: entry for entry in state.entries if entry.saved for name in entry.names}
+    likes = {name: torch.empty(entry.shape, dtype=entry.dtype, device="meta") for name, entry in entries.items()}
+    if (adapters := huggingface.adapter_names(model, likes)) is not None:
+        weights = likes | {name: _whole(state, entries[name]).cpu() for name in sorted(adapters)}
+        save: Any = type(model).save_pretrained  # type: ignore[attr-defined]
+        together(state.everyone, doing, lambda: save(model, str(folder), state_dict=weights) if first else None)
+        return
+    exports = {key: export for export in huggingface.exports(model, likes) for key in export.likes}
+    stored = in_file_order({key: export.likes[key] for key, export in exports.items()})
+    for key, like in stored.items():
+        check_storable(key, like.dtype)
+
+    def gathered() -> Iterator[Tensor]:
+        ready: dict[str, Tensor] = {}
+        for key in stored:
+            if key not in ready:
+                ready = exports[key].convert({name: _whole(state, entries[name]) for name in exports[key].names})
+            yield ready.pop(key)
+
+    shards, tensors = _shards(stored, limit), gathered()
+
+    def write() -> None:
+        try:
+            if first:
+                _write_weights(folder, shards, tensors)
+                _write_config(folder, state)
+        finally:
+            for _ in tensors:  # even after a failure, since the other ranks are gathering too
+                pass
+
+    together(state.everyone, doing, write)
+
+
+def _whole(state: State, entry: Entry) -> Tensor:
+    if entry.holders[0] != state.pipeline.index:
+        whole = torch.empty(entry.shape, dtype=entry.dtype, device=state.device)
+    elif isinstance(tensor := getattr(*entry.slots[0]), DTensor):
+        whole = tensor.full_tensor().contiguous()
+    else:
+        whole = tensor.detach().clone(memory_format=torch.contiguous_format)
+    state.pipeline.broadcast([whole], entry.holders[0], note=entry.names[0])
+    return whole
+
+
+def _byte_count(size: int | str) -> float:
+    parts = re.fullmatch(r"(\d+\.?\d*) ?([KMGT]B)?", str(size).upper())
+    if parts is None:
+        raise ValueError(f"max_shard_size must be a number of bytes, or a text such as '5GB', not {size!r}.")
+    return float(parts[1]) * _UNITS[parts[2] or ""]
+
+
+def _shards(likes: Mapping[str, Tensor], limit: float) -> dict[str, dict[str, Tensor]]:
+    shards: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for key, like in likes.items():
+        if shards[-1] and size + like.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][key] = like
+        size += like.nbytes
+    if len(shards) == 1:
+        return {WEIGHTS_FILE: shards[0]}
+    return {f"model-{place:05}-of-{len(shards):05}.safetensors": shard for place, shard in enumerate(shards, 1)}
+
+
+def _write_weights(folder: Path, shards: Mapping[str, Mapping[str, Tensor]], tensors: Iterator[Tensor]) -> None:
+    """The earlier weights stay until the new ones are all on disk."""
+    folder.mkdir(parents=True, exist_ok=True)
+    drafts = {name: folder / f"{name}.partial" for name in shards}
+    try:
+        for name, shard in shards.items():
+            write_tensors(drafts[name], shard, (next(tensors) for _ in shard))
+        if len(shards) > 1:
+            size = sum(like.nbytes for shard in shards.values() for like in shard.values())
+            places = {key: name for name, shard in shards.items() for key in shard}
+            drafts[INDEX_FILE] = folder / f"{INDEX_FILE}.partial"
+            drafts[INDEX_FILE].write_text(
+                json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
+            )
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
+    for path in folder.iterdir():
+        if _OWN_FILE.fullmatch(path.name) and path.name not in drafts:
+            path.unlink()
+
+
+def _write_config(folder: Path, state: State) -> None:
+    model: Any = state.model
+    config = copy.deepcopy(getattr(model, "config", None))
+    if config is None or not hasattr(config, "save_pretrained"):
+        return
+    config.dtype = next((entry.dtype for entry in state.entries if entry.dtype.is_floating_point), None)
+    if huggingface.is_transformers_model(model):
+        config.architectures = [type(model).__name__]
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+        if getattr(model, "_auto_class", None) is not None:  # its code came with it, and must go with it
+            from transformers.dynamic_module_utils import custom_object_save
+
+            custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)

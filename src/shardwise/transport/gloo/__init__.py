@@ -1,0 +1,1 @@
+"""Gloo, between hosts and wherever the C core is missing."""
