@@ -14,7 +14,7 @@ from torch.distributed import checkpoint, device_mesh, fsdp
 
 import shardwise as sw
 
-RANKS, ROWS, STEPS = 4, 4, 3
+RANKS, SAMPLES, STEPS = 4, 4, 3
 SHAPES = {  # both have about 100M parameters; in the second, the embedding and the head are half of them
     "deep": {"vocab_size": 8192, "num_hidden_layers": 12},
     "large vocabulary": {"vocab_size": 32000, "num_hidden_layers": 7},
@@ -54,10 +54,10 @@ def fully_shard(folder):
 
 
 def train(load, folder, length):
-    model, rows = load(folder)
+    model, samples = load(folder)
     optimizer, generator = torch.optim.AdamW(model.parameters(), lr=1e-4), torch.Generator().manual_seed(0)
     for _ in range(STEPS):
-        tokens = torch.randint(model.config.vocab_size, (ROWS, length), generator=generator)[rows]
+        tokens = torch.randint(model.config.vocab_size, (SAMPLES, length), generator=generator)[samples]
         loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
         optimizer.step()
@@ -90,7 +90,7 @@ def compare(shape, length):
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("--length", type=int, default=32, help=f"of each of the batch's {ROWS} rows")
+    options.add_argument("--length", type=int, default=32, help=f"of each of the batch's {SAMPLES} samples")
     options.add_argument("--shape", choices=SHAPES, help="measure only this model")
     chosen = options.parse_args()
     hf.logging.disable_progress_bar()

@@ -152,8 +152,9 @@ def standard_placement(tensor, variant, library):
 
 
 def _any_placement(pick, tensor, ranks, taken):
-    kind = pick.choice(["cut"] * 5 * bool(tensor.ndim) + ["replicated"] + ["pending"] * (tensor.dtype != torch.bool))
-    if kind != "cut":
+    kinds = ["sharded"] * 5 * bool(tensor.ndim) + ["replicated"] + ["partial"] * (tensor.dtype != torch.bool)
+    kind = pick.choice(kinds)
+    if kind != "sharded":
         return sw.Replicate() if kind == "replicated" else sw.Partial()
     dim = pick.choice([0, pick.randrange(tensor.ndim)])
     length = tensor.shape[dim]
@@ -165,7 +166,7 @@ def _any_placement(pick, tensor, ranks, taken):
 
 
 def _placer(case, mesh):
-    """Standard cases cut every operand alike. In the others each is plain, or has any placements of its own."""
+    """Standard cases shard every operand alike. In the others each is plain, or has placements of its own."""
     pick = random.Random(case.seed)
     sharded = []
 
@@ -181,12 +182,12 @@ def _placer(case, mesh):
         sharded.append(sw.distribute_tensor(tensor, mesh, whole, src_data_rank=None))
         if whole == placements:
             return sharded[-1]
-        piece = sharded[-1].to_local()
+        local = sharded[-1].to_local()
         for placement, position in zip(placements, mesh.get_coordinate(), strict=True):
             if placement.is_partial():  # the terms 2x, -x and 0 add up exactly
-                term = (piece + piece, -piece, torch.zeros_like(piece))[min(position, 2)]
-                piece = torch.where((piece + piece).isfinite(), term, piece if position == 0 else 0)
-        return sw.DTensor.from_local(piece, mesh, placements)
+                term = (local + local, -local, torch.zeros_like(local))[min(position, 2)]
+                local = torch.where((local + local).isfinite(), term, local if position == 0 else 0)
+        return sw.DTensor.from_local(local, mesh, placements)
 
     return place
 

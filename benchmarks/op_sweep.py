@@ -1,4 +1,4 @@
-"""Sweeps PyTorch's operator database: how many ops give the one-device value and gradient when their operands are cut.
+"""Sweeps PyTorch's operator database: how many ops give the one-device value and gradient on sharded operands.
 
 It fails if shardwise is wrong or hangs on any op, or misses its targets. See docs/ops.md for the method.
 """

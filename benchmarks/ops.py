@@ -21,18 +21,18 @@ WIDTH, ROUNDS, CALLS = 16, 31, 100
 
 
 def makers():
-    """For each contender, how to make an operand from the whole tensor, with its rows cut or not."""
+    """For each contender, how to make an operand from the whole tensor, sharded on dim 0 or replicated."""
     ours, theirs = sw.make_mesh(dp=2), device_mesh.init_device_mesh("cpu", (2,))
 
     def distributing(library, mesh):
-        def make(whole, cut):
-            placement = library.Shard(0) if cut else library.Replicate()
+        def make(whole, sharded):
+            placement = library.Shard(0) if sharded else library.Replicate()
             return library.distribute_tensor(whole, mesh, [placement], src_data_rank=None)
 
         return make
 
     return {
-        "plain": lambda whole, cut: (whole.chunk(2)[sw.rank()] if cut else whole).clone(),
+        "plain": lambda whole, sharded: (whole.chunk(2)[sw.rank()] if sharded else whole).clone(),
         "ours": distributing(sw, ours),
         "peer": distributing(peer, theirs),
     }

@@ -1,4 +1,4 @@
-"""Each pipeline schedule's step time, and its measured idle share beside the predicted one, on 2 ranks."""
+"""Each pipeline schedule's step time, and its measured bubble beside the predicted one, on 2 ranks."""
 
 import statistics
 import time
@@ -51,7 +51,7 @@ def measure(rank):
         {
             "schedule": name,
             "step, ms": seconds[name] * 1e3,
-            "idle share, measured": statistics.mean(sw.collectives.all_gather_object(statistics.median(shares[name]))),
+            "bubble, measured": statistics.mean(sw.collectives.all_gather_object(statistics.median(shares[name]))),
             "predicted": make_schedule(name, 2, 4).idle_fraction,
         }
         for name in NAMES

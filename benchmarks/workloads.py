@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import shardwise as sw
 
-ROWS, MICROBATCHES = 8, 4
+SAMPLES, MICROBATCHES = 8, 4
 
 
 def llama(layers=4, width=256):
@@ -30,7 +30,7 @@ def batches(lengths):
     """The same endless series for every contender."""
     generator = torch.Generator().manual_seed(0)
     for length in itertools.cycle(lengths):
-        yield torch.randint(2048, (ROWS, length), generator=generator)
+        yield torch.randint(2048, (SAMPLES, length), generator=generator)
 
 
 class Trainer:

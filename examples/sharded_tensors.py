@@ -1,4 +1,4 @@
-"""Sharded tensors by hand: a two-layer network with its batch cut on one axis and its hidden units on the other."""
+"""Sharded tensors by hand: a two-layer network that is data parallel on one axis and tensor parallel on the other."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Cut a model in the middle of its forward, and train it over two ranks.
+"""Split a model in the middle of its forward, and train it over two ranks.
 
 Run it with `python examples/traced_pipeline.py`.
 """
@@ -36,7 +36,7 @@ def train(rank: int) -> None:
     model = sw.parallelize(pipe, sw.make_mesh(pp=pipe.num_stages), microbatches=4, schedule="zero-bubble")
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
     for step in range(1, 61):
-        x = torch.randn(30, 8)  # microbatches of 8, 8, 7 and 7 rows, though 4 were traced
+        x = torch.randn(30, 8)  # microbatches of 8, 8, 7 and 7 samples, though 4 were traced
         loss = model.forward_backward({"x": x, "target": x[:, :1] * x[:, 1:2]}, loss_fn=squared_error)
         optimizer.step()
         optimizer.zero_grad()
