@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from typing_extensions import deprecated
 
+from shardwise import errors
 from shardwise.errors import CollectiveError
 from shardwise.transport.group import Counts
 
 LIBRARY_PATHS = (
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(errors.__file__) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
     contextlib.__file__,
     functools.__file__,

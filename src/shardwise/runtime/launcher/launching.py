@@ -34,7 +34,8 @@ def launch(
     if world.started_by_launcher() and not world.is_simulated():
         return _run_in_place(fn, args, ranks, timeout)
     ranks = ranks or default_ranks()
-    outcome = job.run_job(shipping.Parcel.pack(fn, args), ranks, timeout=timeout, preload=shipping.libraries_of(fn))
+    call = shipping.PackedCall.pack(fn, args)
+    outcome = job.run_job(call, ranks, timeout=timeout, preload=shipping.libraries_of(fn))
     if outcome.signal is not None:
         signal.raise_signal(outcome.signal)  # it was meant for the caller too
     if outcome.cause is not None:

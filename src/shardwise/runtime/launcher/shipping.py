@@ -26,14 +26,14 @@ import cloudpickle
 from shardwise import errors
 from shardwise.runtime import world
 from shardwise.runtime.ambient import Numerics
-from shardwise.runtime.launcher.pickling import ValuePickler
+from shardwise.runtime.pickling import ValuePickler
 
 _SLOW_LIBRARIES = ("torch", "transformers", "peft", "shardwise")
 _opening = False
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedCall:
     """A call of `fn(rank, *args)`, with what a fresh process needs to make it as the caller would."""
 
     call: bytes
@@ -43,7 +43,7 @@ class Parcel:
     warning_filters: list[Any]
 
     @classmethod
-    def pack(cls, fn: Callable[..., Any], args: Sequence[Any]) -> "Parcel":
+    def pack(cls, fn: Callable[..., Any], args: Sequence[Any]) -> "PackedCall":
         main, names = _guarded_script()
         buffer = io.BytesIO()
         try:

@@ -1,16 +1,14 @@
 """Stands between a model and its blocks for the length of one forward."""
 
-import io
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 
 from shardwise.mesh import DeviceMesh
+from shardwise.runtime.pickling import dump_outline, load_outline
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import Layout
 from shardwise.training.models.blocks import Block
@@ -64,52 +62,32 @@ class _Stub(nn.Module):
     __call__ = forward
 
 
-class Parcel(NamedTuple):
+class PackedOutput(NamedTuple):
     outline: bytes  # a pickle, in which each tensor is only described
     tensors: list[Tensor]  # of a DTensor, the local shard, still in its graph
 
 
-def pack(value: Any) -> Parcel:
-    file = io.BytesIO()
-    packer = _Packer(file)
-    packer.dump(value)
-    return Parcel(file.getvalue(), packer.tensors)
+def pack(value: Any) -> PackedOutput:
+    return PackedOutput(*dump_outline(value, _describe))
 
 
 def unpack(outline: bytes, tensors: Sequence[Tensor] | None, mesh: DeviceMesh | None = None) -> Any:
     """The value again, with its DTensors on `mesh`. Without `tensors`, zeros of the right shapes stand in."""
-    return _Unpacker(outline, tensors, mesh).load()
 
-
-class _Packer(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.tensors: list[Tensor] = []
-        self._places: dict[int, int] = {}
-
-    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
-        if not isinstance(value, Tensor):
-            return None
-        cut = None
-        if isinstance(value, DTensor):
-            layout, value = value._layout, value._local
-            cut = (tuple(layout.shape), layout.shardings, layout.partial, layout.strides)
-        place = self._places.setdefault(id(value), len(self.tensors))
-        if place == len(self.tensors):
-            self.tensors.append(value)
-        return place, tuple(value.shape), value.dtype, value.device.type, cut
-
-
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, outline: bytes, tensors: Sequence[Tensor] | None, mesh: DeviceMesh | None) -> None:
-        super().__init__(io.BytesIO(outline))
-        self._tensors = tensors
-        self._mesh = mesh
-
-    def persistent_load(self, description: tuple[Any, ...]) -> Tensor:
-        place, shape, dtype, device, cut = description
-        local = torch.zeros(shape, dtype=dtype, device=device) if self._tensors is None else self._tensors[place]
-        if cut is None:
+    def rebuild(index: int, description: tuple[Any, ...]) -> Tensor:
+        shape, dtype, device, sharding = description
+        local = torch.zeros(shape, dtype=dtype, device=device) if tensors is None else tensors[index]
+        if sharding is None:
             return local
-        assert self._mesh is not None
-        return wrap(local, Layout(self._mesh, *cut))
+        assert mesh is not None
+        return wrap(local, Layout(mesh, *sharding))
+
+    return load_outline(outline, rebuild)
+
+
+def _describe(tensor: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+    sharding = None
+    if isinstance(tensor, DTensor):
+        layout, tensor = tensor._layout, tensor._local
+        sharding = (tuple(layout.shape), layout.shardings, layout.partial, layout.strides)
+    return tensor, (tuple(tensor.shape), tensor.dtype, tensor.device.type, sharding)
