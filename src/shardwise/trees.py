@@ -75,7 +75,7 @@ def spell(root: str, path: Path) -> str:
 
 def _rebuild(node: Any, inside: dict[Any, Any]) -> Any:
     if isinstance(node, Mapping) and not isinstance(node, dict):
-        # Built anew where possible, since a tokenizer's BatchEncoding keeps more about each row than its items.
+        # Built anew where possible, since a tokenizer's BatchEncoding keeps more about each sample than its items.
         try:
             return type(node)(inside)  # type: ignore[call-arg]
         except TypeError:

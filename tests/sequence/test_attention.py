@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise.sequence import attention, ring
-from shardwise.sequence.shares import head_ranks, zigzag
+from shardwise.sequence.attention_plan import head_ranks, zigzag
 from tests.tensor.oracle import assert_matches, compare, grid, placed, random_placements, values
 
 METHODS = ("ulysses", "ring", "auto")

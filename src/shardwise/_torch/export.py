@@ -1,4 +1,4 @@
-"""Traces a module with torch.export into lines of Python, which can be cut anywhere, copied and pickled."""
+"""Traces a module with torch.export into lines of Python, which can be split anywhere, copied and pickled."""
 
 import contextlib
 import functools

@@ -14,8 +14,8 @@ from shardwise.collectives.groups import GroupLike, resolve
 def exchange_batch(batch: Any, seq_dims: Any, *, group: GroupLike = None) -> Any:
     """Gives every rank all the ranks' samples, in rank order, and its own part of the sequence.
 
-    The length is cut as `torch.chunk` cuts it, so it need not divide. Ranks may have different numbers of samples. A
-    list of strings, which is how a data loader gives captions, is joined too, and other values stay as they are.
+    The length is split as `torch.chunk` splits it, so it need not divide. Ranks may have different numbers of samples.
+    A list of strings, which is how a data loader gives captions, is joined too, and other values stay as they are.
 
     Args:
         batch: A tensor, or any nest of mappings, lists, tuples and dataclasses. Samples lie along dim 0.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.attention import fused_cpu_attention, fused_cpu_attention_backward
-from shardwise.tensor.attending import Shards, by_groups, scores_of, stacked
+from shardwise.tensor.local_attention import Shards, by_groups, scores_of, stacked
 
 
 class Softmax(NamedTuple):

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shardwise.sequence import blocks
+from shardwise.sequence.attention_plan import Ring
 from shardwise.sequence.blocks import Softmax
-from shardwise.sequence.shares import Ring
-from shardwise.tensor.attending import Shards, with_causality
+from shardwise.tensor.local_attention import Shards, with_causality
 from shardwise.tensor.sharding import Spans
 
 # The most tokens along each side of a block. The fused kernel stores no scores, only a block of the mask.

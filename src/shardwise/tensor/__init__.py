@@ -2,9 +2,9 @@
 
 from shardwise.tensor import rules as rules
 from shardwise.tensor.constructors import distribute_tensor
+from shardwise.tensor.custom_ops import local_map, register_rule
 from shardwise.tensor.dispatch import add_shortcuts
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.extending import local_map, register_rule
 from shardwise.tensor.factories import empty, full, ones, rand, randn, zeros
 from shardwise.tensor.placements import Partial, Replicate, Shard
 

@@ -10,7 +10,7 @@ from shardwise import collectives
 from shardwise._torch.tensors import distrust_version, never_compiled
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.exits import OUTSIDE_SHARD_OF
+from shardwise.tensor.dtensor_methods import OUTSIDE_SHARD_OF
 from shardwise.tensor.grad_reduction import tracked
 from shardwise.tensor.gradients import enter
 from shardwise.tensor.layout import Layout
@@ -26,8 +26,9 @@ Placements = Sequence[Placement] | None
 def distribute_tensor(
     tensor: Tensor, device_mesh: DeviceMesh, placements: Placements = None, *, src_data_rank: int | None = 0
 ) -> DTensor:
-    """Cuts the `tensor` of the mesh's `src_data_rank`-th rank, or with None each rank's own, into a DTensor.
+    """Shards a whole tensor over `device_mesh`, with one placement for each mesh axis. The default is replicated.
 
+    The values are those of the mesh's `src_data_rank`-th rank. With None, each rank shards its own tensor.
     The shards are copies. A leaf gives a new leaf that has its own gradient; a computed tensor stays connected.
     """
     if isinstance(tensor, DTensor):
@@ -116,7 +117,7 @@ def learned_layout(local: Tensor, mesh: DeviceMesh, placements: Placements) -> L
         if [sum(stop - start for start, stop in spans) for spans in layout.spans(place)] != found:
             listed = ", ".join(f"rank {mesh._rank_at(place)}: {found}" for place, found in shapes.items())
             raise ValueError(
-                f"The shards do not make one tensor with {list(placements)} ({listed}). Only cut dims may differ."
+                f"The shards do not make one tensor with {list(placements)} ({listed}). Only sharded dims may differ."
             )
     return layout
 
@@ -134,7 +135,7 @@ def _learned_factor(
 ) -> Factor:
     blocks = shards[0][1].blocks
     if any(shard.blocks != blocks for _, shard in shards):
-        raise ValueError(f"Dim {dim} is cut with different blocks, so its lengths cannot be learned. Give the sizes.")
+        raise ValueError(f"Dim {dim} has Shards of different blocks, so its lengths are unknown. Give the sizes.")
     axes = tuple(axis for axis, _ in shards)
     lengths = [shapes[place][dim] for place in mesh._along(axes, (0,) * mesh.ndim)]
     if any(length % (blocks * shards[-1][1].unit) for length in lengths):

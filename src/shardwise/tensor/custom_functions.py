@@ -30,7 +30,7 @@ def install() -> None:
 
 
 def _guard(cls: Any) -> None:
-    """For a Function that can still be applied behind the bridge's back. The twin calls the unguarded forward."""
+    """For a Function that can still be applied without being intercepted. The twin calls the unguarded forward."""
     forward = _unguarded(cls)
 
     @functools.wraps(forward)

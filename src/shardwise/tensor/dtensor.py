@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class DTensor(Tensor):
-    """A tensor that is cut over a mesh, and behaves as the whole tensor would on one device.
+    """A tensor that is sharded over a mesh, and behaves as the whole tensor would on one device.
 
     Make one with `distribute_tensor`, `DTensor.from_local` or a constructor such as `shardwise.zeros`. Every rank of
     the mesh must apply the same ops to it. Autograd runs on the shards; the wrapper has no graph of its own.
@@ -35,7 +35,7 @@ class DTensor(Tensor):
     _reduced: "Reduced | None" = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "DTensor":
-        raise TypeError("Make a DTensor with sw.distribute_tensor, sw.DTensor.from_local or sw.zeros and its kin.")
+        raise TypeError("Make a DTensor with sw.distribute_tensor, sw.DTensor.from_local, sw.zeros or the like.")
 
     # The modules that do the work build on this class, so the methods below import them late.
 
@@ -50,14 +50,14 @@ class DTensor(Tensor):
     @never_compiled
     def to_local(self) -> Tensor:
         """This rank's shard, which shares its memory. Replicas are taken to be used alike, and count once."""
-        from shardwise.tensor.exits import to_local
+        from shardwise.tensor.dtensor_methods import to_local
 
         return to_local(self)
 
     @never_compiled
     def full_tensor(self) -> Tensor:
         """A copy of the whole tensor. Every rank is taken to use it alike, and its gradient counts once."""
-        from shardwise.tensor.exits import full_tensor
+        from shardwise.tensor.dtensor_methods import full_tensor
 
         return full_tensor(self)
 
@@ -65,8 +65,8 @@ class DTensor(Tensor):
     def redistribute(
         self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
     ) -> "DTensor":
-        """The same value, cut in another way or held by another mesh."""
-        from shardwise.tensor.exits import redistribute
+        """The same value, sharded in another way or held by another mesh."""
+        from shardwise.tensor.dtensor_methods import redistribute
 
         return redistribute(self, device_mesh, placements)
 

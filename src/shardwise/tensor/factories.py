@@ -45,7 +45,7 @@ def _factory(name: str, fill: Callable[[DTensor], Any]) -> _Factory:
         return result
 
     make.__name__ = make.__qualname__ = name
-    make.__doc__ = f"Like `torch.{name}`, cut over `device_mesh`. The size is integers or one sequence of them."
+    make.__doc__ = f"Like `torch.{name}`, sharded over `device_mesh`. The size is integers or one sequence of them."
     return make
 
 
@@ -65,7 +65,7 @@ def full(
     device_mesh: DeviceMesh,
     placements: Placements = None,
 ) -> DTensor:
-    """Like `torch.full`, cut over `device_mesh`."""
+    """Like `torch.full`, sharded over `device_mesh`."""
     dtype = dtype or torch.full((), fill_value, device="cpu").dtype
     result = empty(size, dtype=dtype, device_mesh=device_mesh, placements=placements)
     result.fill_(fill_value).requires_grad_(requires_grad)

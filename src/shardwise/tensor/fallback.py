@@ -45,7 +45,7 @@ def fallback(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if func not in warned:
             warnings.warn(
                 f"{name_of(func)} has no rule for {', '.join(map(described, sharded))}, so its operands were gathered. "
-                "The result is right. To keep the work cut, use sw.register_rule or sw.local_map.",
+                "The result is right. To keep the work sharded, use sw.register_rule or sw.local_map.",
                 FallbackWarning,
                 stacklevel=_user_level(),
             )

@@ -56,7 +56,7 @@ class Leaf:
             shard.grad = None
             self.add(grad)
         elif self.hooks:
-            _settle({self: shard})
+            _reduce_gradients({self: shard})
         else:
             self.queue.add(self, shard)
         for hook in list(self.hooks.values()):
@@ -89,7 +89,7 @@ class _Queue:
 
     def flush(self) -> None:
         waiting, self.waiting, self.backward = self.waiting, {}, -1
-        _settle(waiting)
+        _reduce_gradients(waiting)
 
 
 def tracked(tensor: DTensor) -> DTensor:
@@ -103,13 +103,13 @@ def tracked(tensor: DTensor) -> DTensor:
 
 def gradient_of(tensor: DTensor) -> DTensor | None:
     """The true gradient so far, as a partial sum if some of it has not been summed. It never communicates."""
-    leaf, pending = tensor._leaf, tensor._local.grad
-    if pending is None:
+    leaf, unreduced = tensor._leaf, tensor._local.grad
+    if unreduced is None:
         return None if leaf is None else leaf.grad
     if leaf is not None and leaf.grad is not None:
-        pending = tensor._local.grad = pending + inner_gradient(leaf.grad._local, leaf.layout, tensor._layout)
+        unreduced = tensor._local.grad = unreduced + inner_gradient(leaf.grad._local, leaf.layout, tensor._layout)
         leaf.total = None
-    return wrap(pending, gradient_layout(tensor._layout))
+    return wrap(unreduced, gradient_layout(tensor._layout))
 
 
 @contextlib.contextmanager
@@ -124,12 +124,12 @@ def deferred(parameters: Iterable[DTensor]) -> Iterator[None]:
         for leaf in shards:
             leaf.held = False
     reached = [leaf for leaf, shard in shards.items() if shard.grad is not None]
-    _settle(shards)
+    _reduce_gradients(shards)
     for hook in [hook for leaf in reached for hook in leaf.hooks.values()]:
         hook()
 
 
-def _settle(shards: dict[Leaf, Tensor]) -> None:
+def _reduce_gradients(shards: dict[Leaf, Tensor]) -> None:
     kinds: dict[tuple, dict[Leaf, Tensor]] = {}
     for leaf in sorted(shards, key=_serial_of):
         grad, shards[leaf].grad = shards[leaf].grad, None

@@ -20,7 +20,7 @@ _known: dict[tuple[Any, ...], "Layout"] = {}
 
 
 class Layout:
-    """A frozen, interned value: a global shape, the cut of each dim, and the axes on which a sum is pending.
+    """A frozen, interned value: a global shape, the sharding of each dim, and the axes of a partial sum.
 
     The other axes hold replicas. `strides` are those that the tensor would have on one device, or None if it would be
     contiguous; they decide only whether an op gives a view or a copy. Plans use layouts as keys by identity. The table
@@ -49,7 +49,7 @@ class Layout:
     strides: tuple[int, ...] | None
     coordinate: tuple[int, ...]
     local_shape: tuple[int, ...]
-    homes: dict[int, int]  # the dim that each cutting axis cuts
+    homes: dict[int, int]  # the dim that each axis shards
     replicated: tuple[int, ...]  # the axes along which several ranks hold the same shard
     dense: "Layout"  # that of an elementwise result, which keeps the order of the strides and closes their gaps
 
@@ -57,13 +57,13 @@ class Layout:
         cls,
         mesh: DeviceMesh,
         shape: Sequence[int],
-        cuts: Sequence[Sharding] | None = None,
+        shardings: Sequence[Sharding] | None = None,
         partial: tuple[int, ...] = (),
         strides: tuple[int, ...] | None = None,
     ) -> "Layout":
         shape = tuple(shape)
-        cuts = ((),) * len(shape) if cuts is None else tuple(cuts)
-        key = (mesh, shape, cuts, partial, strides)
+        shardings = ((),) * len(shape) if shardings is None else tuple(shardings)
+        key = (mesh, shape, shardings, partial, strides)
         self = _known.get(key)
         if self is not None:
             return self
@@ -73,24 +73,24 @@ class Layout:
         self.mesh, self.shape, self.shardings, self.partial, self.strides = (
             mesh,
             torch.Size(shape),
-            cuts,
+            shardings,
             partial,
             strides,
         )
         self.coordinate = mesh._coordinate or (0,) * mesh.ndim
         self.homes = {}
         local_shape = list(shape)
-        for dim, cut in enumerate(cuts):
-            if cut:
-                local_shape[dim] = local_length(shape[dim], cut, mesh.shape, self.coordinate)
-                for factor in cut:
+        for dim, sharding in enumerate(shardings):
+            if sharding:
+                local_shape[dim] = local_length(shape[dim], sharding, mesh.shape, self.coordinate)
+                for factor in sharding:
                     for axis in factor.axes:
                         self.homes[axis] = dim
         self.local_shape = tuple(local_shape)
         taken = (*self.homes, *partial)
         self.replicated = tuple([axis for axis, size in enumerate(mesh.shape) if size > 1 and axis not in taken])
         packed = strides and _packed(shape, strides)
-        self.dense = self if packed == strides else Layout(mesh, shape, cuts, partial, packed)
+        self.dense = self if packed == strides else Layout(mesh, shape, shardings, partial, packed)
         return self
 
     @property
@@ -104,7 +104,7 @@ class Layout:
         return all(self.mesh.shape[axis] == 1 for axis in (*self.homes, *self.partial))
 
     def axes(self, *dims: int) -> tuple[int, ...]:
-        """The axes that cut any of `dims`, ascending. Axes of size 1 only mark a dim, and are left out."""
+        """The axes that shard any of `dims`, ascending. Axes of size 1 only mark a dim, and are left out."""
         found: list[int] = []
         for dim in dims:
             if self.shardings[dim]:
@@ -139,11 +139,11 @@ class Layout:
             self.mesh, self.shape, self.shardings, self.partial, None if tensor.is_contiguous() else tensor.stride()
         )
 
-    def with_sharding(self, dim: int, cut: Sharding, length: int | None = None) -> "Layout":
-        """This layout with another cut of one dim, and another length if given."""
-        shape, cuts = list(self.shape), list(self.shardings)
-        shape[dim], cuts[dim] = shape[dim] if length is None else length, cut
-        return Layout(self.mesh, shape, cuts, self.partial)
+    def with_sharding(self, dim: int, sharding: Sharding, length: int | None = None) -> "Layout":
+        """This layout with another sharding of one dim, and another length if given."""
+        shape, shardings = list(self.shape), list(self.shardings)
+        shape[dim], shardings[dim] = shape[dim] if length is None else length, sharding
+        return Layout(self.mesh, shape, shardings, self.partial)
 
     def with_partial(self, axes: Collection[int]) -> "Layout":
         if not (axes or self.partial or self.strides):
@@ -151,8 +151,8 @@ class Layout:
         return Layout(self.mesh, self.shape, self.shardings, tuple(sorted(axes)))
 
     def unsharded(self, axes: Collection[int]) -> "Layout":
-        cuts = [without_axes(cut, axes, self.mesh.shape) for cut in self.shardings]
-        return Layout(self.mesh, self.shape, cuts, self.partial)
+        shardings = [without_axes(sharding, axes, self.mesh.shape) for sharding in self.shardings]
+        return Layout(self.mesh, self.shape, shardings, self.partial)
 
     def spans(self, coordinate: Sequence[int] | None = None) -> tuple[Spans, ...]:
         """For each dim, the ranges that the rank at `coordinate` holds; by default, this rank."""
@@ -177,15 +177,15 @@ class Layout:
         """Reads like `[7/dp(4,3), 3*768/tp] sum(sp)`. It is the same on every rank."""
         names = self.mesh.mesh_dim_names or [f"axis{axis}" for axis in range(self.mesh.ndim)]
         dims = []
-        for length, cut in zip(self.shape, self.shardings, strict=True):
-            blocks = blocks_of(length, cut) if cut else length
-            words = [str(blocks)] if blocks != 1 or not cut else []
-            for factor in cut:
+        for length, sharding in zip(self.shape, self.shardings, strict=True):
+            blocks = blocks_of(length, sharding) if sharding else length
+            words = [str(blocks)] if blocks != 1 or not sharding else []
+            for factor in sharding:
                 sizes = f"({','.join(map(str, factor.sizes))})" if len(set(factor.sizes)) > 1 else ""
                 words.append(f"{factor.length}/{'.'.join(names[axis] for axis in factor.axes)}{sizes}")
             dims.append("*".join(words))
-        pending = f" sum({', '.join(names[axis] for axis in self.partial)})" if self.partial else ""
-        return f"[{', '.join(dims)}]{pending}"
+        partial = f" sum({', '.join(names[axis] for axis in self.partial)})" if self.partial else ""
+        return f"[{', '.join(dims)}]{partial}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layout, (self.mesh, tuple(self.shape), self.shardings, self.partial, self.strides)

@@ -15,7 +15,7 @@ from shardwise.tensor.redistribute import combine, move
 
 
 class Reduced(NamedTuple):
-    """A partial sum that has been finished once, and need not be again while neither side changes."""
+    """A partial sum that has been reduced once, and need not be again while neither side changes."""
 
     versions: tuple[int | None, int | None]
     shard: Tensor
@@ -58,7 +58,7 @@ def lifted(value: Tensor, mesh: DeviceMesh) -> DTensor:
 
 
 def result_of(shard: Tensor, layout: Layout) -> DTensor:
-    """Wraps an op's result. A single number's sum is finished at once, so that one rank alone may read it."""
+    """Wraps an op's result. A single number's sum is reduced at once, so that one rank alone may read it."""
     if layout.partial and not layout.shape:
         return wrap(combine(shard, layout.mesh, layout.partial), layout.with_partial(()))
     return wrap(shard, layout)

@@ -31,25 +31,26 @@ class Replicate(Placement):
 
 @dataclass(frozen=True)
 class Partial(Placement):
-    """The value is the sum of what the ranks along the axis hold."""
+    """A partial sum: the value is the sum of what the ranks along the axis hold."""
 
 
 class _Seen(NamedTuple):
     """What a Shard that was read off a tensor knows about that tensor."""
 
     ndim: int
-    depth: int  # how many other axes cut the dim before this one
+    depth: int  # how many other axes shard the dim before this one
     outer: tuple[int, ...]  # the lengths that they leave
     sizes: tuple[int, ...]  # the lengths that this one leaves
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Shard(Placement):
-    """Reads `dim` as `blocks` equal parts, cuts each in steps of `unit`, and gives rank r `sizes[r]` steps.
+    """Each rank along the axis holds a part of `dim`.
 
-    Without `sizes` the steps are shared out as `torch.chunk` does. A later axis with the same dim and `blocks` cuts
+    The dim is read as `blocks` equal parts, each is split in steps of `unit`, and rank r gets `sizes[r]` steps.
+    Without `sizes` the steps are shared out as `torch.chunk` does. A later axis with the same dim and `blocks` splits
     the shards of the earlier one, and its `sizes` may list all the resulting shards. A Shard read from a tensor equals
-    every Shard that would cut that tensor in the same way.
+    every Shard that would split that tensor in the same way.
     """
 
     dim: int
@@ -66,9 +67,9 @@ class Shard(Placement):
             raise ValueError(f"{self} cannot be: blocks and unit must be at least 1, and sizes at least 0.")
 
     def _split(self, outer: Sequence[int], ranks: int) -> tuple[int, ...]:
-        """The lengths left when each of the lengths `outer` is cut for `ranks` ranks."""
+        """The lengths left when each of the lengths `outer` is split over `ranks` ranks."""
         if any(length % self.unit for length in outer):
-            raise ValueError(f"{self} cannot cut a length of {_listed(outer)}. Use a unit that divides it.")
+            raise ValueError(f"{self} cannot shard a length of {_listed(outer)}. Use a unit that divides it.")
         if self.sizes is None:
             return tuple(size * self.unit for length in outer for size in chunk_sizes(length // self.unit, ranks))
         sizes = tuple(size * self.unit for size in self.sizes) * (len(outer) if len(self.sizes) == ranks else 1)
@@ -118,12 +119,12 @@ def checked(mesh: DeviceMesh, placements: Sequence[Placement] | None) -> tuple[P
 
 
 def shards_by_dim(placements: Sequence[Placement], ndim: int) -> dict[int, list[tuple[int, Shard]]]:
-    """For each cut dim, the axes and Shards that cut it, outermost first."""
+    """For each sharded dim, the axes and Shards that split it, outermost first."""
     found: dict[int, list[tuple[int, Shard]]] = {}
     for axis, shard in enumerate(placements):
         if isinstance(shard, Shard):
             if not -ndim <= shard.dim < ndim:
-                raise ValueError(f"{shard} cannot cut a tensor of {ndim} dims. Name one of its dims, or Replicate().")
+                raise ValueError(f"{shard} cannot shard a tensor of {ndim} dims. Name one of its dims, or Replicate().")
             found.setdefault(shard.dim % ndim, []).append((axis, shard))
     for shards in found.values():
         shards.sort(key=lambda pair: (pair[1].blocks, pair[1]._seen.depth if pair[1]._seen else pair[0]))
@@ -132,17 +133,17 @@ def shards_by_dim(placements: Sequence[Placement], ndim: int) -> dict[int, list[
 
 def to_layout(mesh: DeviceMesh, shape: Sequence[int], placements: Sequence[Placement] | None) -> Layout:
     placements = checked(mesh, placements)
-    cuts: list[Sharding] = [()] * len(shape)
+    shardings: list[Sharding] = [()] * len(shape)
     for dim, shards in shards_by_dim(placements, len(shape)).items():
-        cuts[dim] = _to_cut(shape[dim], shards, mesh.shape)
-    return Layout(mesh, shape, cuts, tuple(axis for axis, each in enumerate(placements) if each.is_partial()))
+        shardings[dim] = _to_sharding(shape[dim], shards, mesh.shape)
+    return Layout(mesh, shape, shardings, tuple(axis for axis, each in enumerate(placements) if each.is_partial()))
 
 
-def _to_cut(length: int, shards: list[tuple[int, Shard]], grid: Sequence[int]) -> Sharding:
+def _to_sharding(length: int, shards: list[tuple[int, Shard]], grid: Sequence[int]) -> Sharding:
     factors: list[Factor] = []
     for axis, shard in shards:
         if length % shard.blocks:
-            raise ValueError(f"{shard} cannot cut a dim of length {length}. Use a number of blocks that divides it.")
+            raise ValueError(f"{shard} cannot shard a dim of length {length}. Use a number of blocks that divides it.")
         period = length // shard.blocks
         last = Factor(period, (), (period,))
         if factors and factors[-1].length == period:
@@ -159,25 +160,25 @@ def _to_cut(length: int, shards: list[tuple[int, Shard]], grid: Sequence[int]) -
 def to_placements(layout: Layout) -> tuple[Placement, ...]:
     grid = layout.mesh.shape
     placements: list[Placement] = [Partial() if axis in layout.partial else Replicate() for axis in range(len(grid))]
-    for dim, cut in enumerate(layout.shardings):
-        cut = _nested(cut)
-        blocks = blocks_of(layout.shape[dim], cut)
-        for index, factor in enumerate(cut):
-            whole = scaled(factor, math.prod(inner.length for inner in cut[index + 1 :]))
+    for dim, sharding in enumerate(layout.shardings):
+        sharding = _nested(sharding)
+        blocks = blocks_of(layout.shape[dim], sharding)
+        for index, factor in enumerate(sharding):
+            whole = scaled(factor, math.prod(inner.length for inner in sharding[index + 1 :]))
             for depth, axis in enumerate(factor.axes):
                 outer, sizes = outer_part(whole, depth, grid).sizes, outer_part(whole, depth + 1, grid).sizes
                 # The lengths of several factors cannot be told from the shards, so they are always written out.
-                usual = len(cut) == 1 and Shard(dim)._split(outer, grid[axis]) == sizes
+                usual = len(sharding) == 1 and Shard(dim)._split(outer, grid[axis]) == sizes
                 seen = _Seen(len(layout.shape), depth, outer, sizes)
                 placements[axis] = Shard(dim, None if usual else sizes, blocks=blocks, _seen=seen)
             blocks *= factor.length
     return tuple(placements)
 
 
-def _nested(cut: Sharding) -> Sharding:
+def _nested(sharding: Sharding) -> Sharding:
     """Folds each factor of length 1 into the next, since `blocks` could not tell the two apart."""
     factors: list[Factor] = []
-    for factor in cut:
+    for factor in sharding:
         if factors and factors[-1].length == 1:
             one = factors.pop()
             sizes = tuple(held * size for held in one.sizes for size in factor.sizes)

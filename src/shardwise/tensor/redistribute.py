@@ -1,4 +1,4 @@
-"""Carries out planned moves on local tensors."""
+"""Carries out a redistribution plan on this rank's shard."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -56,7 +56,7 @@ class Take(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """Finishes a partial sum on every rank along `axes`."""
+    """All-reduces a partial sum along `axes`."""
 
     axes: tuple[int, ...]
 
@@ -97,7 +97,7 @@ def plan_move(source: Layout, target: Layout) -> tuple[Step, ...]:
     elif moving:
         gathers = not any(axis in target.homes for axis in moving)
         steps.append(_exchange("all_gather" if gathers else "all_to_all", source, target, moving))
-    elif changed:  # a cut becomes a partial sum when zeros stand for the other ranks' shards
+    elif changed:  # a sharded dim becomes a partial sum when zeros stand for the other ranks' shards
         steps.append(_exchange("copy", source, target, ()))
     elif source.local_shape != target.local_shape:
         steps.append(Take(_part(_within(target.spans(), source.spans())).where))
@@ -114,13 +114,13 @@ def _shards(layout: Layout) -> int:
 def _owners(layout: Layout, axis: int) -> Any:
     """A value that is equal for two layouts in which `axis` shares out the same elements in the same way."""
     dim = layout.homes.get(axis)
-    cut = () if dim is None else layout.shardings[dim]
-    for index, factor in enumerate(cut):
+    sharding = () if dim is None else layout.shardings[dim]
+    for index, factor in enumerate(sharding):
         if axis in factor.axes:
             grid = layout.mesh.shape
             outer = outer_part(factor, factor.axes.index(axis) + 1, grid)
             outer = outer._replace(axes=tuple(each for each in outer.axes if grid[each] > 1))
-            return dim, scaled(outer, math.prod(inner.length for inner in cut[index + 1 :]))
+            return dim, scaled(outer, math.prod(inner.length for inner in sharding[index + 1 :]))
     return None
 
 

@@ -1,4 +1,7 @@
-"""Where a random op's key comes from, and which rows of the whole batch a microbatch holds."""
+"""Counter-based random numbers: a value is a hash of its op's key and its global index, so no layout changes it.
+
+Keys come from torch's generator or from a `scope`, which also places a microbatch's samples in the whole batch.
+"""
 
 import contextlib
 import functools
@@ -17,11 +20,19 @@ from shardwise.runtime.world import current
 from shardwise.tensor.layout import Layout, contiguous_strides
 from shardwise.tensor.sharding import blocks_of
 
+try:
+    _core: Any = importlib.import_module("shardwise.tensor._random")
+except ImportError:
+    _core = None
+
+_BLOCK = 1 << 18  # elements made at a time, which bounds the temporary memory
+_LOW = (1 << 32) - 1
+
 
 class Scope(NamedTuple):
     next_key: Callable[[], int]
-    rows: tuple[int, ...] | None  # each row's index in the whole batch; None for the whole batch itself
-    total_rows: int
+    samples: tuple[int, ...] | None  # each sample's index in the whole batch; None for the whole batch itself
+    batch_size: int
 
 
 def draw_key(generator: torch.Generator | None = None) -> int:
@@ -46,25 +57,16 @@ def scope_of(mesh: DeviceMesh) -> Scope | None:
 
 
 @contextlib.contextmanager
-def scope(next_key: Callable[[], int], rows: Sequence[int] | None, total_rows: int) -> Iterator[None]:
+def scope(next_key: Callable[[], int], samples: Sequence[int] | None, batch_size: int) -> Iterator[None]:
     """Takes this rank's keys from `next_key` and counts in the whole batch, so that microbatches change nothing."""
     state = current().state
     outer = state.get(Scope)
-    whole = rows is None or list(rows) == list(range(total_rows))
-    state[Scope] = Scope(next_key, None if whole or rows is None else tuple(rows), total_rows)
+    whole = samples is None or list(samples) == list(range(batch_size))
+    state[Scope] = Scope(next_key, None if whole or samples is None else tuple(samples), batch_size)
     try:
         yield
     finally:
         state[Scope] = outer
-
-
-try:
-    _core: Any = importlib.import_module("shardwise.tensor._random")
-except ImportError:
-    _core = None
-
-_BLOCK = 1 << 18  # elements made at a time, which bounds the temporary memory
-_LOW = (1 << 32) - 1
 
 
 class _Runs(NamedTuple):
@@ -80,33 +82,33 @@ def batch_positions(layout: Layout) -> tuple[list[int], list[Tensor | None]]:
     return _positions(layout, *(active[1:] if active else (None, 0)))
 
 
-def _positions(layout: Layout, rows: tuple[int, ...] | None, total: int) -> tuple[list[int], list[Tensor | None]]:
+def _positions(layout: Layout, samples: tuple[int, ...] | None, total: int) -> tuple[list[int], list[Tensor | None]]:
     shape = list(layout.shape)
     positions = [layout.positions(dim) if layout.axes(dim) else None for dim in range(len(shape))]
-    found = _batch_dim(layout, len(rows)) if rows else None
-    if rows and found:
+    found = _batch_dim(layout, len(samples)) if samples else None
+    if samples and found:
         dim, blocks = found
-        places, span = layout.positions(dim), shape[dim] // blocks // len(rows)
-        if span and shape[dim] == blocks * len(rows) * span:
-            row = torch.tensor(rows, device="cpu")[places // span % len(rows)]
-            positions[dim] = (places // (span * len(rows)) * total + row) * span + places % span
+        places, span = layout.positions(dim), shape[dim] // blocks // len(samples)
+        if span and shape[dim] == blocks * len(samples) * span:
+            sample = torch.tensor(samples, device="cpu")[places // span % len(samples)]
+            positions[dim] = (places // (span * len(samples)) * total + sample) * span + places % span
             shape[dim] = blocks * total * span
-        else:  # the rows cannot be told apart any more, so the microbatches are only kept from repeating each other
-            positions[dim] = places + (rows[0] << 24)
+        else:  # the samples cannot be told apart any more, so the microbatches are only kept from repeating each other
+            positions[dim] = places + (samples[0] << 24)
             shape[dim] = total << 24
     return shape, positions
 
 
-def _batch_dim(layout: Layout, rows: int) -> tuple[int, int] | None:
-    """The dim that holds the batch's rows, and how many times it holds them."""
+def _batch_dim(layout: Layout, samples: int) -> tuple[int, int] | None:
+    """The dim that holds the batch's samples, and how many times it holds them."""
     names = layout.mesh.mesh_dim_names or ()
     for axis, dim in layout.homes.items():
         if axis < len(names) and names[axis] in BATCH_AXES:
-            cut = layout.shardings[dim]
+            sharding = layout.shardings[dim]
             return dim, blocks_of(
-                layout.shape[dim], cut[next(at for at, each in enumerate(cut) if axis in each.axes) :]
+                layout.shape[dim], sharding[next(at for at, each in enumerate(sharding) if axis in each.axes) :]
             )
-    return (0, 1) if layout.shape[:1] == (rows,) else None
+    return (0, 1) if layout.shape[:1] == (samples,) else None
 
 
 def _runs_at(shape: Sequence[int], positions: Sequence[Tensor | None]) -> _Runs:
@@ -122,8 +124,8 @@ def _runs_at(shape: Sequence[int], positions: Sequence[Tensor | None]) -> _Runs:
 
 
 @functools.lru_cache(64)
-def _cached_runs(layout: Layout, rows: tuple[int, ...] | None, total: int) -> _Runs:
-    return _runs_at(*_positions(layout, rows, total))
+def _cached_runs(layout: Layout, samples: tuple[int, ...] | None, total: int) -> _Runs:
+    return _runs_at(*_positions(layout, samples, total))
 
 
 def _runs_of(layout: Layout) -> _Runs:

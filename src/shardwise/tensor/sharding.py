@@ -1,12 +1,12 @@
-"""How one dim is cut. Everything here is a pure function of plain values.
+"""How one dim is sharded. Everything here is a pure function of plain values.
 
-A dim is a product of factors. A whole factor that follows a cut one is folded into it, and a leading whole factor is
-left implied, so a `Sharding` lists only the cut factors, outermost first:
+A dim is a product of factors. A whole factor that follows a sharded one is folded into it, and a leading whole factor
+is left implied, so a `Sharding` lists only the sharded factors, outermost first:
 
-    31 rows on 4 ranks                      (31 cut 8,8,8,7)
-    9 heads of 64 in groups of 3, 2 ranks   (576 cut 384,192)
-    fused q, k and v of 768, 2 ranks        (768 cut 384,384), which a dim of 2304 holds 3 times
-    batch and length, both cut, flattened   (B cut)(S cut)
+    31 samples on 4 ranks                   (31 as 8,8,8,7)
+    9 heads of 64 in groups of 3, 2 ranks   (576 as 384,192)
+    fused q, k and v of 768, 2 ranks        (768 as 384,384), which a dim of 2304 holds 3 times
+    batch and length, sharded, flattened    (B sharded)(S sharded)
 """
 
 import math
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 class Factor(NamedTuple):
     length: int
-    axes: tuple[int, ...]  # the mesh axes that cut it, each inside the shards of the one before
+    axes: tuple[int, ...]  # the mesh axes that shard it, each inside the shards of the one before
     sizes: tuple[int, ...]  # the shards' lengths, in row-major order of `axes`
 
 
@@ -36,26 +36,26 @@ def even_sizes(length: int, shards: int) -> tuple[int, ...]:
     return tuple(length // shards + (index < length % shards) for index in range(shards))
 
 
-def axes_of(cut: Sharding) -> tuple[int, ...]:
-    return tuple(axis for factor in cut for axis in factor.axes)
+def axes_of(sharding: Sharding) -> tuple[int, ...]:
+    return tuple(axis for factor in sharding for axis in factor.axes)
 
 
-def blocks_of(length: int, cut: Sharding) -> int:
+def blocks_of(length: int, sharding: Sharding) -> int:
     """The implied leading factor."""
-    return length // math.prod([factor.length for factor in cut]) if length else 1
+    return length // math.prod([factor.length for factor in sharding]) if length else 1
 
 
-def is_simple(length: int, cut: Sharding) -> bool:
-    """Whether the dim is one cut factor, so that each rank holds one range and the ranges follow the ranks' order."""
-    return len(cut) == 1 and cut[0].length == length
+def is_simple(length: int, sharding: Sharding) -> bool:
+    """Whether the dim is one sharded factor, so that each rank holds one range, in rank order."""
+    return len(sharding) == 1 and sharding[0].length == length
 
 
 def simple_sharding(length: int, axes: Sequence[int], grid: Sequence[int]) -> Sharding:
-    """The default cut of a dim by `axes` of a mesh of shape `grid`."""
-    cut: Sharding = ()
+    """The default sharding of a dim by `axes` of a mesh of shape `grid`."""
+    sharding: Sharding = ()
     for axis in axes:
-        cut = with_axis(length, cut, axis, grid)
-    return cut
+        sharding = with_axis(length, sharding, axis, grid)
+    return sharding
 
 
 def shard_index(factor: Factor, grid: Sequence[int], coordinate: Sequence[int]) -> int:
@@ -65,16 +65,16 @@ def shard_index(factor: Factor, grid: Sequence[int], coordinate: Sequence[int]) 
     return index
 
 
-def local_length(length: int, cut: Sharding, grid: Sequence[int], coordinate: Sequence[int]) -> int:
-    for factor in cut:
+def local_length(length: int, sharding: Sharding, grid: Sequence[int], coordinate: Sequence[int]) -> int:
+    for factor in sharding:
         length = length and length // factor.length * factor.sizes[shard_index(factor, grid, coordinate)]
     return length
 
 
-def spans_of(length: int, cut: Sharding, grid: Sequence[int], coordinate: Sequence[int]) -> Spans:
+def spans_of(length: int, sharding: Sharding, grid: Sequence[int], coordinate: Sequence[int]) -> Spans:
     """The ranges of the dim that the rank at `coordinate` holds. Its shard is these, one after another."""
-    spans = [(0, blocks_of(length, cut) if cut else length)]
-    for factor in cut:
+    spans = [(0, blocks_of(length, sharding) if sharding else length)]
+    for factor in sharding:
         index = shard_index(factor, grid, coordinate)
         start = sum(factor.sizes[:index])
         stop = start + factor.sizes[index]
@@ -100,23 +100,23 @@ def scaled(factor: Factor, times: int) -> Factor:
 
 
 def outer_part(factor: Factor, depth: int, grid: Sequence[int]) -> Factor:
-    """The factor as its first `depth` axes alone cut it."""
+    """The factor as its first `depth` axes alone shard it."""
     run = math.prod(grid[axis] for axis in factor.axes[depth:])
     sizes = tuple(sum(factor.sizes[start : start + run]) for start in range(0, len(factor.sizes), run))
     return Factor(factor.length, factor.axes[:depth], sizes)
 
 
-def with_axis(length: int, cut: Sharding, axis: int, grid: Sequence[int]) -> Sharding:
-    """Cuts every shard once more, by `axis`."""
-    last = cut[-1] if cut else Factor(length, (), (length,))
+def with_axis(length: int, sharding: Sharding, axis: int, grid: Sequence[int]) -> Sharding:
+    """Splits every shard once more, by `axis`."""
+    last = sharding[-1] if sharding else Factor(length, (), (length,))
     sizes = tuple(size for outer in last.sizes for size in chunk_sizes(outer, grid[axis]))
-    return (*cut[:-1], Factor(last.length, (*last.axes, axis), sizes))
+    return (*sharding[:-1], Factor(last.length, (*last.axes, axis), sizes))
 
 
-def without_axes(cut: Sharding, axes: Collection[int], grid: Sequence[int]) -> Sharding:
-    """Undoes the cuts by `axes`. An axis that cuts inside their shards has no meaning then, and goes too."""
+def without_axes(sharding: Sharding, axes: Collection[int], grid: Sequence[int]) -> Sharding:
+    """Undoes the sharding by `axes`. An axis that splits their shards has no meaning then, and goes too."""
     kept: list[Factor] = []
-    for factor in cut:
+    for factor in sharding:
         factor = factor._replace(axes=tuple(axis for axis in factor.axes if grid[axis] > 1 or axis not in axes))
         depth = next((depth for depth, axis in enumerate(factor.axes) if axis in axes), len(factor.axes))
         if depth:

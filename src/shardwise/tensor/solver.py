@@ -1,7 +1,7 @@
 """Finds layouts for an op from the labels of its dims. Planning is pure and cached, and running is dull.
 
-Dims with one label are cut alike. A dim labelled None stays whole. A label that no output has is summed over, so
-cutting it leaves a partial sum. A dim of length 1 whose label is longer elsewhere is broadcast.
+Dims with one label are sharded alike. A dim labelled None stays whole. A label that no output has is summed over, so
+sharding it leaves a partial sum. A dim of length 1 whose label is longer elsewhere is broadcast.
 """
 
 import functools
@@ -26,7 +26,7 @@ Shapes = Sequence[Sequence[int] | None]
 class Labels(NamedTuple):
     inputs: Sequence[Dims | None]
     outputs: Sequence[Dims]
-    linear: bool = False  # in all its operands together, so a sum pending on all of them passes through
+    linear: bool = False  # in all its operands together, so a partial sum in all of them passes through
     added: Sequence[int] = ()  # operands that are added to the result, like a bias, and so must count once
     pinned: bool = False  # the first operand is written to, and stays where it is
     elementwise: bool = False  # the result keeps the order of the first full operand's strides
@@ -64,11 +64,11 @@ class Plan:
 
     def _output(self, index: int, local_shape: tuple[int, ...]) -> Layout:
         labels = self.labels.outputs[index]
-        cuts = [self.shared.get(label, ()) for label in labels]
-        sides = zip(labels, cuts, local_shape, strict=False)
-        shape = [self.lengths[label] if cut else length for label, cut, length in sides]
+        shardings = [self.shared.get(label, ()) for label in labels]
+        sides = zip(labels, shardings, local_shape, strict=False)
+        shape = [self.lengths[label] if sharding else length for label, sharding, length in sides]
         if len(labels) == len(local_shape):
-            layout = Layout(self.mesh, shape, cuts, self.partial, self.strides)
+            layout = Layout(self.mesh, shape, shardings, self.partial, self.strides)
             if layout.local_shape == local_shape:
                 self.outputs[index, local_shape] = layout
                 return layout
@@ -163,16 +163,17 @@ def _plan(labeller: Labeller, params: tuple[Any, ...], mesh: DeviceMesh, keys: l
             passing.append(axis)
         elif (label := _choose(axis, operands, labels, lengths, kept)) is not None:
             chosen.setdefault(label, []).append(axis)
-    plan.shared = {label: _common_cut(label, axes, operands, labels, lengths) for label, axes in chosen.items()}
+    plan.shared = {label: _common_sharding(label, axes, operands, labels, lengths) for label, axes in chosen.items()}
     summed = [axis for label, axes in chosen.items() if label not in kept for axis in axes if mesh.shape[axis] > 1]
     plan.partial = tuple(sorted(passing + summed))
 
     plan.inputs, plan.moves, plan.thin, plan.strides = [None] * len(keys), [], False, None
     for index, layout, dims in operands:
-        cuts = tuple([plan.shared.get(label, ()) for label in dims])
+        shardings = tuple([plan.shared.get(label, ()) for label in dims])
         partial = plan.partial if index in labels.added else tuple(passing)
-        if type(keys[index]) is not Layout or (layout.mesh, layout.shardings, layout.partial) != (mesh, cuts, partial):
-            source, layout = layout, Layout(mesh, layout.shape, cuts, partial)
+        fits = (layout.mesh, layout.shardings, layout.partial) == (mesh, shardings, partial)
+        if type(keys[index]) is not Layout or not fits:
+            source, layout = layout, Layout(mesh, layout.shape, shardings, partial)
             plan.moves.append((index, layout, source is layout and not layout.outside))
         plan.inputs[index] = layout
         plan.thin = plan.thin or 0 in layout.local_shape
@@ -189,7 +190,7 @@ def _lengths(operands: list[_Operand]) -> dict[Hashable, int]:
             if known == 1:
                 lengths[label] = length
             elif length not in (1, known) and label is not None:
-                raise RuntimeError(f"The operands' shapes do not fit: a dim of {known} meets one of {length}.")
+                raise RuntimeError(f"The operands' shapes do not fit: a dim of {known} against one of {length}.")
     return lengths
 
 
@@ -203,7 +204,7 @@ def _without_broadcasts(operand: _Operand, lengths: dict[Hashable, int]) -> _Ope
 def _choose(
     axis: int, operands: list[_Operand], labels: Labels, lengths: dict[Hashable, int], kept: set[Hashable]
 ) -> Hashable | None:
-    """The label that `axis` should cut: the one that moves the least data."""
+    """The label that `axis` should shard: the one that moves the least data."""
     held = [each.dims[each.layout.homes[axis]] for each in operands if axis in each.layout.homes]
     if labels.pinned:
         return held[0] if axis in operands[0].layout.homes else None
@@ -229,21 +230,21 @@ def _choose(
     return min([*(label for label in held if label is not None), None, *others], key=cost)
 
 
-def _common_cut(
+def _common_sharding(
     label: Hashable, axes: list[int], operands: list[_Operand], labels: Labels, lengths: dict[Hashable, int]
 ) -> Sharding:
-    """Adopts the cut of the largest operand that has the most of `axes` there, so that the smaller ones move."""
+    """Adopts the sharding of the largest operand that has the most of `axes` there, so that the smaller ones move."""
     grid = operands[0].layout.mesh.shape
     best: Sharding = ()
     best_score = (0, 0)
     for _, layout, dims in operands[:1] if labels.pinned else operands:
-        cut = layout.shardings[dims.index(label)] if label in dims else ()
-        if cut and cut != best:
-            unwanted = [axis for axis in axes_of(cut) if axis not in axes]
-            cut = without_axes(cut, unwanted, grid) if unwanted else cut
-            score = (len(axes_of(cut)), math.prod(layout.shape))
+        sharding = layout.shardings[dims.index(label)] if label in dims else ()
+        if sharding and sharding != best:
+            unwanted = [axis for axis in axes_of(sharding) if axis not in axes]
+            sharding = without_axes(sharding, unwanted, grid) if unwanted else sharding
+            score = (len(axes_of(sharding)), math.prod(layout.shape))
             if score > best_score:
-                best, best_score = cut, score
+                best, best_score = sharding, score
     for axis in axes:
         if axis not in axes_of(best):
             best = with_axis(lengths[label], best, axis, grid)

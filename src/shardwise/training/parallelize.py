@@ -14,7 +14,7 @@ from shardwise.mesh import DeviceMesh
 from shardwise.pipelining import make_schedule
 from shardwise.pipelining.pipe import Pipe
 from shardwise.pipelining.schedule import Schedule
-from shardwise.sequence.methods import attention_method
+from shardwise.sequence.context_parallel import attention_method
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.placements import Placement
 from shardwise.training.distribute import choose_placements, place_weights

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.pipelining.executor import Executor, Message, Weights
-from shardwise.sequence.methods import attention_method
+from shardwise.sequence.context_parallel import attention_method
 from shardwise.tensor import rng
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.rules.loss import SeenLoss, watching_losses

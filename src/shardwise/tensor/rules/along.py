@@ -1,6 +1,6 @@
 """Ops that need whole lines along some dims, such as sorts, scans and Fourier transforms.
 
-The other dims keep their cuts. If one of the op's own dims is cut, that cut moves to another dim.
+The other dims keep their shardings. If one of the op's own dims is sharded, that sharding moves to another dim.
 """
 
 import functools
@@ -85,7 +85,7 @@ rule("T.cumsum_ T.cumprod_")(through_copy)
 
 @rule("cumsum")
 def cumsum(func: Op, input: DTensor, dim: int, *, dtype: torch.dtype | None = None) -> Any:
-    """Along a cut dim, each rank adds the totals of the ranks before it to its own running sum."""
+    """Along a sharded dim, each rank adds the totals of the ranks before it to its own running sum."""
     dim = wrapped_dim(dim, input.ndim)
     input = finished(input)
     layout = input._layout.with_partial(())

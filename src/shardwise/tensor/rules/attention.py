@@ -1,4 +1,4 @@
-"""Attention. Rows and heads are independent, so their cuts need no traffic. A cut length goes to the sequence layer."""
+"""Attention. Sharded samples and heads need no traffic. A sharded length goes to the sequence layer."""
 
 import functools
 import math
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.attending import Dropout, Shards, attend
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import CACHE_SIZE, Layout
+from shardwise.tensor.local_attention import Dropout, Shards, attend
 from shardwise.tensor.operands import mesh_of, shard_of
 from shardwise.tensor.redistribute import move
 from shardwise.tensor.rng import batch_positions, next_key
@@ -28,8 +28,8 @@ class Arrangement(NamedTuple):
     key: Layout
     value: Layout
     mask: Layout | None
-    computed: Layout  # of the output, cut as `query` is
-    result: Layout  # of the output, cut as the caller's query was
+    computed: Layout  # of the output, sharded as `query` is
+    result: Layout  # of the output, sharded as the caller's query was
     key_heads: tuple[int, ...] | None  # that of each local query head, unless the shard holds just its own groups
     crossing: tuple[int, ...]  # the axes along which queries need other ranks' keys
 
@@ -50,7 +50,7 @@ def attend_sharded(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Attention where some operand is a DTensor. Without `across`, a cut length is gathered."""
+    """Attention where some operand is a DTensor. Without `across`, a sharded length is gathered."""
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is a probability from 0 to 1, not {dropout_p}.")
     mesh = mesh_of((query, key, value, attn_mask))
@@ -83,7 +83,7 @@ def attend_sharded(
 
 
 def register_attention(across: Across | None) -> None:
-    """Makes `across` the way in which F.scaled_dot_product_attention treats a cut length."""
+    """Makes `across` the way in which F.scaled_dot_product_attention treats a sharded length."""
 
     @rule("F.scaled_dot_product_attention")
     def attention(func: Op, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +94,7 @@ register_attention(None)
 
 
 def _alike(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> list[Tensor]:
-    """The operands with the same number of dims and the same rows, and with as many key heads as value heads."""
+    """The operands with the same number of dims and the same batch dims, and with as many key heads as value heads."""
     operands = [query, key, value] if mask is None else [query, key, value, mask]
     shape = _scores_shape(query.shape, key.shape, value.shape, None if mask is None else mask.shape, grouped)
     if mask is None and len(shape) == query.ndim and query.shape == key.shape == value.shape:
@@ -159,50 +159,51 @@ def _is_token_major(layout: Layout) -> bool:
 
 @functools.lru_cache(CACHE_SIZE)
 def _token_major(layout: Layout) -> Layout:
-    rows, heads, tokens, width = layout.shape
-    return layout.like(torch.empty(rows, tokens, heads, width, device="meta").transpose(1, 2))
+    batch, heads, tokens, width = layout.shape
+    return layout.like(torch.empty(batch, tokens, heads, width, device="meta").transpose(1, 2))
 
 
 @functools.lru_cache(CACHE_SIZE)
 def _arrange(query: Layout, key: Layout, value: Layout, *rest: Any) -> Arrangement:
-    """`rest` is the mask's layout if there is a mask, whether attention is causal, and whether keys may stay cut."""
+    """`rest` is the mask's layout if any, whether attention is causal, and whether keys may stay sharded."""
     *masks, causal, may_cross = rest
     mesh, group = query.mesh, query.shape[HEADS] // max(key.shape[HEADS], 1)
-    wanted = _query_cuts(query, key, value, masks, group)
+    wanted = _query_shardings(query, key, value, masks, group)
     if not may_cross:
         wanted[TOKENS] = ()
     result = Layout(mesh, (*query.shape[:-1], value.shape[-1]), wanted)
 
-    cuts = list(wanted)
-    key_heads = _in_groups(cuts[HEADS], group)
+    shardings = list(wanted)
+    key_heads = _in_groups(shardings[HEADS], group)
     own = key.shardings[HEADS]
-    if key_heads is None and set(axes_of(own)) == set(axes_of(cuts[HEADS])) and all(min(each.sizes) for each in own):
-        cuts[HEADS], key_heads = _times(own, group), own  # the queries go to their keys, which stay where they are
-    target = Layout(mesh, query.shape, cuts)
+    same_axes = set(axes_of(own)) == set(axes_of(shardings[HEADS]))
+    if key_heads is None and same_axes and all(min(each.sizes) for each in own):
+        shardings[HEADS], key_heads = _times(own, group), own  # the queries go to their keys, which stay where they are
+    target = Layout(mesh, query.shape, shardings)
     served = None if key_heads is not None else tuple((target.positions(HEADS) // group).tolist())
 
     # Keys that every rank holds already, as in cross-attention to a text, can stay so.
     crossing = target.axes(TOKENS) if causal or key.axes(TOKENS) or value.axes(TOKENS) else ()
     crossing = crossing if key.shape[TOKENS] else ()
-    key_tokens = _cut_by(crossing, key.shape[TOKENS], [key.shardings[TOKENS], value.shardings[TOKENS]], mesh)
-    key_cuts = [*cuts[:HEADS], key_heads or (), key_tokens, ()]
+    key_tokens = _sharding_by(crossing, key.shape[TOKENS], [key.shardings[TOKENS], value.shardings[TOKENS]], mesh)
+    key_shardings = [*shardings[:HEADS], key_heads or (), key_tokens, ()]
     return Arrangement(
         target,
-        Layout(mesh, key.shape, key_cuts),
-        Layout(mesh, value.shape, key_cuts),
+        Layout(mesh, key.shape, key_shardings),
+        Layout(mesh, value.shape, key_shardings),
         _mask_layout(masks[0], target, crossing) if masks else None,
-        Layout(mesh, result.shape, cuts),
+        Layout(mesh, result.shape, shardings),
         result,
         served,
         crossing,
     )
 
 
-def _query_cuts(query: Layout, key: Layout, value: Layout, masks: Sequence[Layout], group: int) -> list[Sharding]:
-    """Each axis cuts what it cuts in the first operand that has a use for it."""
+def _query_shardings(query: Layout, key: Layout, value: Layout, masks: Sequence[Layout], group: int) -> list[Sharding]:
+    """Each axis shards the dim that it shards in the first operand that has a use for it."""
     ndim = len(query.shape)
     homes = {axis: dim for axis, dim in query.homes.items() if dim < ndim - 1}
-    options = [[cut] for cut in query.shardings]
+    options = [[sharding] for sharding in query.shardings]
     for other, reach in ((key, ndim - 1), (value, ndim - 1), *((mask, ndim - 2) for mask in masks)):
         for axis, dim in other.homes.items():
             if dim < reach and other.shape[dim] > 1:
@@ -212,15 +213,15 @@ def _query_cuts(query: Layout, key: Layout, value: Layout, masks: Sequence[Layou
                 elif dim == ndim + HEADS:
                     options[dim].append(_times(other.shardings[dim], group))
     return [
-        _cut_by([axis for axis in sorted(homes) if homes[axis] == dim], length, options[dim], query.mesh)
+        _sharding_by([axis for axis in sorted(homes) if homes[axis] == dim], length, options[dim], query.mesh)
         for dim, length in enumerate(query.shape)
     ]
 
 
-def _cut_by(axes: Sequence[int], length: int, options: Sequence[Sharding], mesh: DeviceMesh) -> Sharding:
-    """A cut by just `axes`, as near as can be to one of `options`."""
-    usable = [without_axes(cut, set(axes_of(cut)) - set(axes), mesh.shape) for cut in options]
-    best = max(usable, key=lambda cut: len(axes_of(cut)))
+def _sharding_by(axes: Sequence[int], length: int, options: Sequence[Sharding], mesh: DeviceMesh) -> Sharding:
+    """A sharding by just `axes`, as near as can be to one of `options`."""
+    usable = [without_axes(sharding, set(axes_of(sharding)) - set(axes), mesh.shape) for sharding in options]
+    best = max(usable, key=lambda sharding: len(axes_of(sharding)))
     for axis in axes:
         if axis not in axes_of(best):
             best = with_axis(length, best, axis, mesh.shape)
@@ -228,27 +229,27 @@ def _cut_by(axes: Sequence[int], length: int, options: Sequence[Sharding], mesh:
 
 
 def _mask_layout(mask: Layout, query: Layout, crossing: tuple[int, ...]) -> Layout:
-    cuts = [
-        cut if mine == theirs else ()
-        for mine, theirs, cut in zip(mask.shape, query.shape, query.shardings, strict=True)
+    shardings = [
+        sharding if mine == theirs else ()
+        for mine, theirs, sharding in zip(mask.shape, query.shape, query.shardings, strict=True)
     ]
     if crossing:  # the sequence layer sends each rank its part, from wherever that is
         stays = mask.axes(TOKENS, -1) == crossing
         marks = [axis for axis, size in enumerate(mask.mesh.shape) if size == 1]
-        cuts[TOKENS:] = mask.unsharded(marks).shardings[TOKENS:] if stays else [(), ()]
-    return Layout(query.mesh, mask.shape, cuts)
+        shardings[TOKENS:] = mask.unsharded(marks).shardings[TOKENS:] if stays else [(), ()]
+    return Layout(query.mesh, mask.shape, shardings)
 
 
-def _times(cut: Sharding, group: int) -> Sharding:
-    """The cut of the query heads that goes with a cut of the key heads."""
-    return (*cut[:-1], scaled(cut[-1], group)) if cut else ()
+def _times(sharding: Sharding, group: int) -> Sharding:
+    """The sharding of the query heads that goes with a sharding of the key heads."""
+    return (*sharding[:-1], scaled(sharding[-1], group)) if sharding else ()
 
 
-def _in_groups(cut: Sharding, group: int) -> Sharding | None:
-    """The cut of the key heads that goes with a cut of the query heads, if that parts no group."""
-    if not cut or group <= 1:
-        return cut
-    last = cut[-1]
+def _in_groups(sharding: Sharding, group: int) -> Sharding | None:
+    """The sharding of the key heads that goes with a sharding of the query heads, if that splits no group."""
+    if not sharding or group <= 1:
+        return sharding
+    last = sharding[-1]
     if any(size % group for size in last.sizes):
         return None
-    return (*cut[:-1], Factor(last.length // group, last.axes, tuple(size // group for size in last.sizes)))
+    return (*sharding[:-1], Factor(last.length // group, last.axes, tuple(size // group for size in last.sizes)))

@@ -1,4 +1,4 @@
-"""Cross entropy and negative log likelihood. With the classes cut, the ranks share a few numbers for each target."""
+"""Cross entropy and negative log likelihood. With sharded classes, the ranks exchange a few numbers per target."""
 
 from typing import Any
 
@@ -18,9 +18,9 @@ from shardwise.tensor.solver import Labels, Shapes
 
 
 def _with_whole_classes(shapes: Shapes) -> Labels:
-    rows = (0, *range(2, len(shapes[0] or ())))
-    scores = (0, None, *rows[1:])
-    return Labels([scores, scores if shapes[1] == shapes[0] else rows, (None,)], [rows])
+    samples = (0, *range(2, len(shapes[0] or ())))
+    scores = (0, None, *samples[1:])
+    return Labels([scores, scores if shapes[1] == shapes[0] else samples, (None,)], [samples])
 
 
 def _class_counts(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
@@ -29,7 +29,7 @@ def _class_counts(target: Tensor, weight: Tensor | None, ignore_index: int) -> T
     return counted if weight is None else weight.detach()[target.masked_fill(~counted, 0).long()] * counted
 
 
-def _with_cut_classes(
+def _with_sharded_classes(
     func: Op, input: Any, target: Tensor, weight: Tensor | None, ignore_index: int, label_smoothing: float = 0.0
 ) -> Any:
     scores = finished(input).to(wide(input.dtype))
@@ -72,7 +72,7 @@ def class_loss(
         return func(*shards, ignore_index=ignore_index, reduction="none", **smoothing)
 
     if is_sharded(input, 1):
-        losses = _with_cut_classes(func, input, target, weight, ignore_index, **smoothing)
+        losses = _with_sharded_classes(func, input, target, weight, ignore_index, **smoothing)
     else:
         losses = run_filled(_with_whole_classes, on_shards, (input, target, weight))
     return reduced_loss(losses, reduction, None if probabilities else _class_counts(target, weight, ignore_index))

@@ -1,4 +1,4 @@
-"""Products that sum over some dims. Cutting such a dim leaves a partial sum."""
+"""Products that sum over some dims. Sharding such a dim leaves a partial sum."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -125,9 +125,9 @@ def new(func: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         args = (kwargs.pop("size"), *args)
     size, rest = (args[0], args[1:]) if isinstance(args[0], list | tuple) else (args, ())
     shape, old = [operator.index(length) for length in size], input._layout
-    # A dim that stands where the old one does, and is as long, most likely meets it later.
-    cuts = [old.shardings[dim] if old.shape[dim : dim + 1] == (length,) else () for dim, length in enumerate(shape)]
-    layout = Layout(old.mesh, shape, cuts)
+    # A dim that stands where the old one does, and is as long, is most likely combined with it later.
+    shardings = [old.shardings[dim] if old.shape[dim : dim + 1] == (size,) else () for dim, size in enumerate(shape)]
+    layout = Layout(old.mesh, shape, shardings)
     rest = tuple(each.item() if isinstance(each, DTensor) else each for each in rest)
     return _made(func(input._local, layout.local_shape, *rest, **_placed(kwargs, layout)), layout)
 

@@ -1,6 +1,6 @@
 """Convolutions, on batch, channels or whole patches.
 
-Cut input channels leave a partial sum, unless the cut is between groups.
+Sharded input channels leave a partial sum, unless each shard holds whole groups.
 """
 
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ def _convolved(kernel: Op, input: Tensor, weight: Tensor, bias: Tensor | None, g
     for dim in range(2, input.ndim):
         patch = 1 if window.transposed else weight.shape[dim]
         if is_sharded(input, dim) and window.tiles(dim, weight.shape[dim]) and input.shape[dim] > patch and len(input):
-            # Each patch becomes a sample, so a video that is cut on its frames gives tokens that are cut too.
+            # Each patch becomes a sample, so a video that is sharded on its frames gives tokens that are sharded too.
             count = input.shape[dim] // patch
             patches = input.narrow(dim, 0, count * patch).unflatten(dim, (count, patch)).movedim(dim, 1)
             output = _convolved(kernel, patches.flatten(0, 1), weight, bias, groups, window)

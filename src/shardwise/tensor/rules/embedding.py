@@ -1,4 +1,4 @@
-"""Embedding lookups. With the table cut by rows, each rank looks up the ids that it holds: a partial sum."""
+"""Embedding lookups. With the table sharded by rows, each rank looks up the ids that it holds: a partial sum."""
 
 from typing import Any
 
@@ -77,7 +77,7 @@ def embedding_bag(
     max_norm: float | None,
     **options: Any,
 ) -> Any:
-    """Bags that are rows keep their cut, and so do the table's columns. PyTorch passes every option by name."""
+    """Bags that are rows keep their sharding, and so do the table's columns. PyTorch passes every option by name."""
     _prepare_table(weight, input, max_norm, options["norm_type"], options["sparse"])
     if options["scale_grad_by_freq"] or input.ndim not in (1, 2):
         return fallback(func, input, weight, offsets, per_sample_weights=per_sample_weights, **options)

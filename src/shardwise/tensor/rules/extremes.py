@@ -55,7 +55,7 @@ class _Picking(torch.autograd.Function):
         return combine(grad, *ctx.along) * ctx.saved_tensors[0], None, None, None, None
 
 
-def _finish(result: Tensor, input: DTensor, dims: Dims, keepdim: bool) -> DTensor:
+def _reduced_result(result: Tensor, input: DTensor, dims: Dims, keepdim: bool) -> DTensor:
     return locally(result if keepdim else result.squeeze(dims), input, dims, keepdim)
 
 
@@ -67,7 +67,7 @@ def _shared(input: DTensor, dims: Dims, keepdim: bool, side: str, nan_ties: bool
         ties = _ties(shard, best) if nan_ties else shard == best
         count = combine(ties.sum(dims, True), layout.mesh, layout.axes(*dims))
         best = _Picking.apply(shard, best, ties.to(shard.dtype) / count, layout, dims)
-    return _finish(best, input, dims, keepdim)
+    return _reduced_result(best, input, dims, keepdim)
 
 
 def _first(input: DTensor, dims: Dims, keepdim: bool, side: str) -> tuple[DTensor, DTensor]:
@@ -81,7 +81,7 @@ def _first(input: DTensor, dims: Dims, keepdim: bool, side: str) -> tuple[DTenso
     first = _best(torch.where(_ties(shard, best), positions, input.numel()), layout, dims, "min")
     if shard.requires_grad and torch.is_grad_enabled():
         best = _Picking.apply(shard, best, (positions == first).expand(shard.shape), layout, dims)
-    return _finish(best, input, dims, keepdim), _finish(first, input, dims, keepdim)
+    return _reduced_result(best, input, dims, keepdim), _reduced_result(first, input, dims, keepdim)
 
 
 @rule("amax amin")

@@ -30,7 +30,7 @@ def foreach(func: Op, /, *args: Any, **kwargs: Any) -> Any:
     lists = [place for place, value in enumerate(values) if _is_tensor_list(value)]
     rows = list(zip(*(values[place] for place in lists), strict=True))
     shared_needs_gradient = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in values)
-    if shared_needs_gradient or not all(_stays_cut(name, row) for row in rows):
+    if shared_needs_gradient or not all(_stays_sharded(name, row) for row in rows):
         return fallback(func, *args, **kwargs)
 
     writes = name.endswith("_")
@@ -65,7 +65,7 @@ def _is_tensor_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Tensor)
 
 
-def _stays_cut(name: str, row: Row) -> bool:
+def _stays_sharded(name: str, row: Row) -> bool:
     if DTensor not in map(type, row):
         return True
     if name in _FUSED:  # a fused step writes to all its lists, so none of them may be a moved copy

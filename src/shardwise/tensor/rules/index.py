@@ -166,7 +166,7 @@ def _counts_along(positions: Tensor, length: int, others: Sequence[Tensor]) -> i
 
 
 def _by_positions(input: Tensor, tensors: Indices) -> Any:
-    # An arange over a cut dim, as in `mask[rows, columns]`, only names each row, so the dim keeps its cut.
+    # An arange over a sharded dim, as in `mask[rows, columns]`, only names each row, so the dim keeps its sharding.
     carried: dict[int, int] = {}
     for dim, positions in tensors.items():
         if isinstance(input, DTensor) and input._layout.shardings[dim]:

@@ -1,4 +1,4 @@
-"""Ops that join tensors or add to their edges: cat, stack, pad and their kin."""
+"""Ops that join tensors or add to their edges: cat, stack, pad and the like."""
 
 import itertools
 import operator
@@ -44,24 +44,24 @@ def stack(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
 @rule("torch.cat torch.concat torch.concatenate")
 def cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     dim = wrapped_dim(dim, max(map(_ndim_of, tensors)))
-    cut = [
+    sharded = [
         each
         for each in tensors
         if type(each) is DTensor and dim in each._layout.homes.values() and each._layout.axes(dim)
     ]
-    if not any(each.shape[dim] for each in cut):
+    if not any(each.shape[dim] for each in sharded):
         return run(_joining, lambda *shards: func(shards, dim), tensors, dim)
 
     mesh_of(tensors)
     _joining([each.shape for each in tensors], dim)
     lengths = [0 if each.shape == (0,) else each.shape[dim] for each in tensors]
-    lead = max(cut, key=lambda each: each.shape[dim])
+    lead = max(sharded, key=lambda each: each.shape[dim])
     layout = lead._layout.with_partial(())
-    if len(cut) == len(tensors) and len({(each.shape[dim], each._layout.shardings[dim]) for each in cut}) == 1:
+    if len(sharded) == len(tensors) and len({(each.shape[dim], each._layout.shardings[dim]) for each in sharded}) == 1:
         joined, parts = layout.shardings[dim], [layout.shardings[dim]] * len(tensors)  # the result has a block for each
     else:
         edges = [0, *itertools.accumulate(lengths)]
-        if len(cut) == 1 and is_simple(lead.shape[dim], layout.shardings[dim]):
+        if len(sharded) == 1 and is_simple(lead.shape[dim], layout.shardings[dim]):
             place = next(place for place, each in enumerate(tensors) if each is lead)
             joined = _grown(layout.shardings[dim], edges[place], edges[-1])
         else:
@@ -76,17 +76,17 @@ def cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return wrap(func(list(map(shard, tensors, parts, lengths)), dim), layout.with_sharding(dim, joined, sum(lengths)))
 
 
-def _grown(cut: Sharding, before: int, length: int) -> Sharding:
-    """The first rank takes what comes before the cut operand, and the last what comes after, so nothing moves."""
-    sizes = list(cut[0].sizes)
+def _grown(sharding: Sharding, before: int, length: int) -> Sharding:
+    """The first rank takes what comes before the sharded operand, and the last what comes after, so nothing moves."""
+    sizes = list(sharding[0].sizes)
     sizes[0] += before
-    sizes[-1] += length - before - cut[0].length
-    return (Factor(length, cut[0].axes, tuple(sizes)),)
+    sizes[-1] += length - before - sharding[0].length
+    return (Factor(length, sharding[0].axes, tuple(sizes)),)
 
 
-def _between(cut: Sharding, start: int, stop: int) -> Sharding:
-    edges = [min(max(edge, start), stop) for edge in (0, *itertools.accumulate(cut[0].sizes))]
-    return (Factor(stop - start, cut[0].axes, tuple(high - low for low, high in itertools.pairwise(edges))),)
+def _between(sharding: Sharding, start: int, stop: int) -> Sharding:
+    edges = [min(max(edge, start), stop) for edge in (0, *itertools.accumulate(sharding[0].sizes))]
+    return (Factor(stop - start, sharding[0].axes, tuple(high - low for low, high in itertools.pairwise(edges))),)
 
 
 @rule("torch.atleast_1d torch.atleast_2d torch.atleast_3d")

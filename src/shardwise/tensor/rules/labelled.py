@@ -81,13 +81,13 @@ def by_equations(table: dict[str, str], filler: Filler = Tensor.new_zeros) -> No
 def _by_equation(labeller: Labeller, count: int, filler: Filler, func: Op, /, *args: Any, **kwargs: Any) -> Any:
     operands, rest = args[:count], args[count:]
     ndims = tuple(each.ndim if isinstance(each, Tensor) else None for each in operands)
-    if len(operands) < count or holds_tensor((*rest, *kwargs.values())) or not _can_be_cut(labeller, ndims):
+    if len(operands) < count or holds_tensor((*rest, *kwargs.values())) or not _can_be_sharded(labeller, ndims):
         return fallback(func, *args, **kwargs)
     return run_filled(labeller, lambda *shards: func(*shards, *rest, **kwargs), operands, filler=filler)
 
 
 @functools.cache
-def _can_be_cut(labeller: Labeller, ndims: tuple[int | None, ...]) -> bool:
+def _can_be_sharded(labeller: Labeller, ndims: tuple[int | None, ...]) -> bool:
     """False if every dim must be whole, as for a single matrix's inverse, or if the labels do not fit the call."""
     try:
         labels = labeller([None if ndim is None else (1,) * ndim for ndim in ndims])

@@ -1,6 +1,6 @@
-"""Reading by tensors of positions along one dim: gather, index_select, searches and their kin.
+"""Reading by tensors of positions along one dim: gather, index_select, searches and the like.
 
-If that dim is cut, each rank can read the positions that it holds and give zeros for the rest, which is a partial sum.
+If that dim is sharded, each rank reads the positions that it holds and gives zeros for the rest: a partial sum.
 """
 
 from typing import Any
@@ -36,7 +36,7 @@ def check_range(ids: Tensor, length: int) -> None:
 
 
 def sums_picks(input: Tensor, dim: int, count: int) -> bool:
-    """Whether to pick `count` entries of a cut dim as a partial sum, which is when that sends less than a new cut."""
+    """Whether to pick `count` entries of a sharded dim as a partial sum: only if that sends less than resharding."""
     if not isinstance(input, DTensor) or input.dtype == torch.bool:
         return False
     return bool(input._layout.axes(dim)) and 0 < count <= max(1, input.shape[dim] // 2)

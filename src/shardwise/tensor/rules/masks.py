@@ -12,7 +12,7 @@ from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import finished, lifted, mesh_of, moved, shard_of
 from shardwise.tensor.rules.labelled import through_copy
 from shardwise.tensor.rules.scatter import without_leading_ones
-from shardwise.tensor.rules.slicing import simply_cut
+from shardwise.tensor.rules.slicing import simply_sharded
 from shardwise.tensor.sharding import Factor, is_simple
 
 
@@ -38,15 +38,15 @@ def _selection(input: Tensor, dim: int, mask: Tensor) -> _Selection:
     if not layout.homes and not layout.partial:
         layout = layout.with_sharding(dim, flags._layout.shardings[0])
     if layout.shardings[dim] and not is_simple(layout.shape[dim], layout.shardings[dim]):
-        layout = simply_cut(layout, dim)
-    cut = layout.shardings[dim]
-    places = shard_of(flags, Layout(mesh, flags.shape, [cut])).nonzero().flatten()
+        layout = simply_sharded(layout, dim)
+    sharding = layout.shardings[dim]
+    places = shard_of(flags, Layout(mesh, flags.shape, [sharding])).nonzero().flatten()
     total = len(places)
-    if cut:
-        sizes = tuple(map(int, mesh._group(cut[0].axes).exchange(b"%d" % total, "sizes", repr(layout))))
+    if sharding:
+        sizes = tuple(map(int, mesh._group(sharding[0].axes).exchange(b"%d" % total, "sizes", repr(layout))))
         total = sum(sizes)
-        cut = (Factor(total, cut[0].axes, sizes),)
-    return _Selection(moved(flat, layout), places, layout.with_sharding(dim, cut, total))
+        sharding = (Factor(total, sharding[0].axes, sizes),)
+    return _Selection(moved(flat, layout), places, layout.with_sharding(dim, sharding, total))
 
 
 def masked(input: Tensor, dim: int, mask: Tensor) -> DTensor:

@@ -1,4 +1,4 @@
-"""Ops on batches of matrices: triangles, diagonals and linear algebra. The batch dims keep their cuts."""
+"""Ops on batches of matrices: triangles, diagonals and linear algebra. The batch dims keep their shardings."""
 
 from typing import Any
 
@@ -92,8 +92,8 @@ def diagonal(func: Op, input: DTensor, offset: int = 0, dim1: int = 0, dim2: int
     if input._layout.axes(*dims):
         return fallback(func, input, offset, dim1, dim2)
     layout = input._layout
-    cuts = [cut for dim, cut in enumerate(layout.shardings) if dim not in dims]
-    target = Layout(layout.mesh, result.shape, (*cuts, ()), layout.partial).like(result)
+    shardings = [sharding for dim, sharding in enumerate(layout.shardings) if dim not in dims]
+    target = Layout(layout.mesh, result.shape, (*shardings, ()), layout.partial).like(result)
     return view_of(input, func(input._local, offset, dim1, dim2), target)
 
 

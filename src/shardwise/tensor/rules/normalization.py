@@ -1,4 +1,4 @@
-"""Softmax and the norm layers. Over whole dims they are local, and over cut dims they are built from reductions."""
+"""Softmax and the norm layers. Over whole dims they are local, and over sharded dims they are built from reductions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,7 +32,7 @@ def _over_last(shapes: Shapes, count: int) -> Labels:
     return Labels([dims, *[(None,) * count] * (len(shapes) - 1)], [dims])
 
 
-def _cuts_last(input: Tensor, shape: Sequence[int]) -> bool:
+def _shards_last(input: Tensor, shape: Sequence[int]) -> bool:
     if not shape or tuple(input.shape[input.ndim - len(shape) :]) != tuple(shape):
         raise RuntimeError(f"normalized_shape={list(shape)} is not how the input's shape {list(input.shape)} ends.")
     return is_sharded(input, *range(-len(shape), 0))
@@ -63,7 +63,7 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Any:
     count = len(normalized_shape)
-    if _cuts_last(input, normalized_shape):
+    if _shards_last(input, normalized_shape):
         return affine(standardized(input, tuple(range(-count, 0)), eps)[0], weight, bias, input.dtype)
     return run(_over_last, lambda x, *rest: func(x, normalized_shape, *rest, eps), (input, weight, bias), count)
 
@@ -73,7 +73,7 @@ def rms_norm(
     func: Op, input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Any:
     count = len(normalized_shape)
-    if _cuts_last(input, normalized_shape):
+    if _shards_last(input, normalized_shape):
         values = input.to(wide(input.dtype))
         eps = torch.finfo(values.dtype).eps if eps is None else eps
         scale = (values.square().mean(tuple(range(-count, 0)), True) + eps).rsqrt()

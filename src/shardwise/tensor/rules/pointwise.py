@@ -54,7 +54,7 @@ def broadcasting(shapes: Shapes, linear: bool = False, pinned: bool = False) -> 
 
 
 def _aligned_shards(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
-    """The shards, in the usual case that all tensors have the first argument's layout and no sum is pending."""
+    """The shards, in the usual case that all tensors have the first argument's layout and no partial sum."""
     if not args or type(args[0]) is not DTensor or (layout := args[0]._layout).partial:
         return None
     if len(args) == 1 and not kwargs:
@@ -106,7 +106,7 @@ def pointwise(func: Op, /, *args: Any, **kwargs: Any) -> Any:
             return wrap(result, args[0]._layout.dense) if result is not shards[0] else args[0]
     linear = False
     if args and type(args[0]) is DTensor and args[0]._layout.partial:
-        # A sum that has been finished before is used as such, so that it is never reduced again as part of another.
+        # A sum that has been reduced before is used as such, so that it is never reduced again as part of another.
         linear = all(getattr(each, "_reduced", None) is None for each in args) and _is_linear(func, args, kwargs)
     if kwargs:
         return run(broadcasting, _with_keywords(func, args, kwargs), (*args, *kwargs.values()), linear)

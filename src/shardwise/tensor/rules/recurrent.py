@@ -45,5 +45,5 @@ def cell(func: Op, input: Tensor, hx: Any, /, *weights: Tensor | None) -> Any:
     def on_shards(shard: Tensor, *rest: Tensor) -> Any:
         return func(shard, rest[0] if isinstance(hx, Tensor) else rest[:count], *rest[count:])
 
-    rows = ("batch", None)
-    return run_filled(_recurring, on_shards, (input, *_states(hx), *weights), rows, rows, count, 0)
+    dims = ("batch", None)
+    return run_filled(_recurring, on_shards, (input, *_states(hx), *weights), dims, dims, count, 0)

@@ -1,4 +1,4 @@
-"""Reductions. Over whole dims they are local. Over cut dims each rank reduces its shard, and the ranks combine."""
+"""Reductions. Over whole dims they are local. Over sharded dims each rank reduces its shard, and the ranks combine."""
 
 import functools
 import math
@@ -102,13 +102,13 @@ def logical(func: Op, input: DTensor, dim: Any = None, keepdim: bool = False) ->
 def in_two_steps(input: DTensor, dims: Dims, keepdim: bool, function: Op) -> DTensor:
     """For a `function(shard, dims)` that keeps its dims, and gives the same when applied to its own partial results."""
     layout, shard = input._layout, input._local
-    mesh, shape, cuts = layout.mesh, list(layout.shape), list(layout.shardings)
+    mesh, shape, shardings = layout.mesh, list(layout.shape), list(layout.shardings)
     for dim in dims:  # each rank that has elements gives one
-        axes = axes_of(cuts[dim])
+        axes = axes_of(shardings[dim])
         members = mesh._along(axes, layout.coordinate)
-        sizes = tuple(min(1, local_length(shape[dim], cuts[dim], mesh.shape, member)) for member in members)
-        shape[dim], cuts[dim] = sum(sizes), (Factor(sum(sizes), axes, sizes),) if axes else ()
-    spread = Layout(mesh, shape, cuts)
+        sizes = tuple(min(1, local_length(shape[dim], shardings[dim], mesh.shape, member)) for member in members)
+        shape[dim], shardings[dim] = sum(sizes), (Factor(sum(sizes), axes, sizes),) if axes else ()
+    spread = Layout(mesh, shape, shardings)
     if any(shard.shape[dim] == 0 for dim in dims):
         dtype = function(shard.new_ones([1] * shard.ndim), dims).dtype
         first = shard[tuple(slice(0, 1 if dim in dims else None) for dim in range(shard.ndim))]
@@ -116,7 +116,8 @@ def in_two_steps(input: DTensor, dims: Dims, keepdim: bool, function: Op) -> DTe
     else:
         first = function(shard, dims)
     # The few partial results are shared as a sum with zeros, so that no reduction shows as a gather.
-    padded = spread.unsharded([axis for dim in dims for axis in axes_of(cuts[dim])]).with_partial(layout.axes(*dims))
+    sharding_axes = [axis for dim in dims for axis in axes_of(shardings[dim])]
+    padded = spread.unsharded(sharding_axes).with_partial(layout.axes(*dims))
     result = function(combine(move(first, spread, padded), mesh, padded.partial), dims)
     return locally(result if keepdim else result.squeeze(dims), input, dims, keepdim)
 

@@ -27,7 +27,7 @@ def repeat(func: Op, input: DTensor, /, *args: Any, **kwargs: Any) -> Any:
     if added < 0 or min(counts, default=0) < 1:  # an error, or no elements
         return gathered(func, input, counts)
     shape = [count * length for count, length in zip(counts, (1,) * added + tuple(input.shape), strict=True)]
-    # A dim that is longer than its cut holds that cut once for each repeat.
+    # A dim that is longer than its factors holds them once for each repeat.
     return wrap(
         func(input._local, counts), Layout(layout.mesh, shape, ((),) * added + layout.shardings, layout.partial)
     )
@@ -54,6 +54,6 @@ def repeat_interleave(
         counts = repeats.full_tensor() if isinstance(repeats, DTensor) else repeats
         places = func(torch.arange(input.shape[dim], device=input.device), counts, output_size=output_size)
         return input.index_select(dim, places)
-    cut = layout.shardings[dim]
-    cut = (*cut[:-1], scaled(cut[-1], repeats)) if cut else ()
-    return wrap(func(input._local, repeats, dim), layout.with_sharding(dim, cut, input.shape[dim] * repeats))
+    sharding = layout.shardings[dim]
+    sharding = (*sharding[:-1], scaled(sharding[-1], repeats)) if sharding else ()
+    return wrap(func(input._local, repeats, dim), layout.with_sharding(dim, sharding, input.shape[dim] * repeats))

@@ -1,4 +1,4 @@
-"""Writing by tensors of positions: scatter, index_add, index_put and their kin."""
+"""Writing by tensors of positions: scatter, index_add, index_put and the like."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,6 +1,6 @@
-"""Views that keep some elements: basic indexing, narrow, select, split and their kin.
+"""Views that keep some elements: basic indexing, narrow, select, split and the like.
 
-Elements stay on the ranks that hold them. So `x[0]` of cut rows lies wholly on one rank, and is a true view there.
+Elements stay on the ranks that hold them. So `x[0]` of a sharded batch lies on one rank, and is a true view there.
 """
 
 import functools
@@ -27,8 +27,8 @@ Entry = int | tuple[int | None, int | None, int | None] | None
 WHOLE: Entry = (None, None, None)
 
 
-def simply_cut(layout: Layout, dim: int) -> Layout:
-    """`layout` with the default cut of `dim` by the same axes, of which any slice has a cut."""
+def simply_sharded(layout: Layout, dim: int) -> Layout:
+    """`layout` with the default sharding of `dim` by the same axes, of which any slice has a sharding."""
     return layout.with_sharding(
         dim, simple_sharding(layout.shape[dim], axes_of(layout.shardings[dim]), layout.mesh.shape)
     )
@@ -38,27 +38,27 @@ def simply_cut(layout: Layout, dim: int) -> Layout:
 def _indexing(layout: Layout, entries: tuple[Entry, ...]) -> tuple[Layout, tuple[Any, ...], Layout, torch.Size]:
     """Where the tensor must be, the index of the shard, the layout that it gives, and the final shape.
 
-    A position in a cut dim is taken as a slice of length 1, which a reshape then removes.
+    A position in a sharded dim is taken as a slice of length 1, which a reshape then removes.
     """
     index = [slice(*entry) if isinstance(entry, tuple) else entry for entry in entries]
     final = layout.stand_in()[tuple(index)].shape
     source, local, dim = layout, list(index), 0
-    cuts: list[Sharding] = []
+    shardings: list[Sharding] = []
     for place, entry in enumerate(index):
         if entry is None:
-            cuts.append(())
+            shardings.append(())
             continue
         if isinstance(entry, int) and layout.axes(dim):
             entry = index[place] = slice(entry, entry + 1 or None)
         if isinstance(entry, slice):
             places = range(layout.shape[dim])[entry]
             if sliced(source, dim, places) is None:
-                source = simply_cut(source, dim)
-            cut, local[place] = sliced(source, dim, places)  # type: ignore[misc]
-            cuts.append(cut)
+                source = simply_sharded(source, dim)
+            sharding, local[place] = sliced(source, dim, places)  # type: ignore[misc]
+            shardings.append(sharding)
         dim += 1
     result = layout.stand_in()[tuple(index)]
-    target = Layout(layout.mesh, result.shape, (*cuts, *layout.shardings[dim:]), layout.partial)
+    target = Layout(layout.mesh, result.shape, (*shardings, *layout.shardings[dim:]), layout.partial)
     return source, tuple(local), target.like(result), final
 
 
@@ -99,10 +99,11 @@ def _splitting(func: Op, layout: Layout, how: Any, dim: int) -> tuple[Layout, li
     if edges[-1] != layout.shape[dim]:  # tensor_split's parts can overlap
         return None
     ranges = [range(*pair) for pair in itertools.pairwise(edges)]
-    source = layout if all(sliced(layout, dim, places) for places in ranges) else simply_cut(layout, dim)
-    cuts = [sliced(source, dim, places)[0] for places in ranges]  # type: ignore[index]
+    source = layout if all(sliced(layout, dim, places) for places in ranges) else simply_sharded(layout, dim)
+    shardings = [sliced(source, dim, places)[0] for places in ranges]  # type: ignore[index]
     targets = [
-        source.with_sharding(dim, cut, part.shape[dim]).like(part) for cut, part in zip(cuts, parts, strict=True)
+        source.with_sharding(dim, sharding, part.shape[dim]).like(part)
+        for sharding, part in zip(shardings, parts, strict=True)
     ]
     return source, targets
 
@@ -140,8 +141,8 @@ def unfold(func: Op, input: DTensor, dimension: int, size: int, step: int) -> DT
     result = func(layout.stand_in(), dimension, size, step)
     if not input.ndim or layout.axes(dimension):
         return fallback(func, input, dimension, size, step)
-    cuts = [() if dim == dimension % input.ndim else cut for dim, cut in enumerate(layout.shardings)]
-    target = Layout(layout.mesh, result.shape, (*cuts, ()), layout.partial).like(result)
+    shardings = [() if dim == dimension % input.ndim else sharding for dim, sharding in enumerate(layout.shardings)]
+    target = Layout(layout.mesh, result.shape, (*shardings, ()), layout.partial).like(result)
     return view_of(input, func(input._local, dimension, size, step), target)
 
 

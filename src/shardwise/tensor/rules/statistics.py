@@ -1,4 +1,4 @@
-"""The norm layers that keep running statistics. Batch norm uses those of the whole batch, however it is cut."""
+"""The norm layers that keep running statistics. Batch norm uses those of the whole batch, however it is sharded."""
 
 from typing import Any
 

@@ -35,7 +35,7 @@ def frozen(value: Any) -> Any:
 
 
 def view_of(base: DTensor, shard: Tensor, layout: Layout) -> DTensor:
-    """Wraps a view of `base`'s shard. A single number's partial sum is finished at once, like any result's."""
+    """Wraps a view of `base`'s shard. A single number's partial sum is reduced at once, like any result's."""
     if base._mirror is None and not layout.partial:
         return wrap(shard, layout)
     result = viewed(base, shard, layout)
@@ -94,7 +94,7 @@ def shaped_as(func: Op, input: Tensor, other: Tensor) -> Tensor:
 
 @functools.lru_cache(CACHE_SIZE)
 def _rearranging(func: Op, layout: Layout, args: tuple, keywords: tuple) -> Layout | None:
-    """Follows each dim through the op by giving it a stride of its own. None if a cut dim is dropped."""
+    """Follows each dim through the op by giving it a stride of its own. None if a sharded dim is dropped."""
     marks = [1009 + 2 * dim for dim in range(len(layout.shape))]
     marked = func(torch.empty_strided(layout.shape, marks, device="meta"), *args, **dict(keywords))
     origins = [marks.index(stride) if stride in marks else None for stride in marked.stride()]
@@ -103,8 +103,8 @@ def _rearranging(func: Op, layout: Layout, args: tuple, keywords: tuple) -> Layo
             origins[dim] = None
     if layout.axes(*(dim for dim in range(len(marks)) if dim not in origins)):
         return None
-    cuts = [() if origin is None else layout.shardings[origin] for origin in origins]
-    return Layout(layout.mesh, marked.shape, cuts, layout.partial).like(
+    shardings = [() if origin is None else layout.shardings[origin] for origin in origins]
+    return Layout(layout.mesh, marked.shape, shardings, layout.partial).like(
         func(layout.stand_in(), *args, **dict(keywords))
     )
 

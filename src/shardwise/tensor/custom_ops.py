@@ -1,4 +1,4 @@
-"""The two doors for users' own code: run it on the shards, or teach the library its labels."""
+"""Users' own ops: `local_map` runs one on the shards, and `register_rule` labels its dims."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -58,7 +58,7 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
 def register_rule(op: Callable[..., Any], labels: str) -> None:
     """Teaches the library an op, by labels for the dims of its tensors and outputs, like `"b i, o i -> b o"`.
 
-    Dims with one label are cut alike, and a label that no output has is summed over. `_` is a dim that must stay
+    Dims with one label are sharded alike, and a label that no output has is summed over. `_` is a dim that must stay
     whole, and `...` stands for any number of dims. `op` is a `torch.library` op, or any function that honours
     `__torch_function__`.
     """

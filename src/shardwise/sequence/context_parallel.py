@@ -1,4 +1,4 @@
-"""Attention over a cut length: the choice of a method, and the way there and back."""
+"""Context parallelism: attention over a sharded length, by Ulysses, ring attention or both."""
 
 import contextlib
 import functools
@@ -11,11 +11,11 @@ from torch.nn import functional
 from shardwise._torch.tensors import current_backward
 from shardwise.mesh import DeviceMesh
 from shardwise.runtime.world import current
-from shardwise.sequence.regrouping import regrouped
+from shardwise.sequence.attention_plan import Shares, plan_shares
 from shardwise.sequence.ring import attend_round
-from shardwise.sequence.shares import Shares, plan_shares
-from shardwise.tensor.attending import Shards, attend
+from shardwise.sequence.ulysses import regrouped
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.local_attention import Shards, attend
 from shardwise.tensor.redistribute import exchanged
 from shardwise.tensor.rules.attention import HEADS, TOKENS, Arrangement, attend_sharded, register_attention
 
@@ -34,13 +34,13 @@ def attention(
     enable_gqa: bool = False,
     method: str = "auto",
 ) -> Tensor:
-    """F.scaled_dot_product_attention for DTensors of (batch, heads, length, width) that are cut on length.
+    """F.scaled_dot_product_attention for DTensors of (batch, heads, length, width) that are sharded on length.
 
-    The result is cut as `q` is. The mask is that of the whole sequence, plain or a DTensor.
+    The result is sharded as `q` is. The mask is that of the whole sequence, plain or a DTensor.
 
     Args:
         method: "ulysses" exchanges tokens for heads and back. "ring" passes keys and values from rank to rank, so that
-            none holds them all. "auto" exchanges heads as far as they go round, and uses a ring for the rest.
+            none holds them all. "auto" exchanges heads as far as they divide well, and uses a ring for the rest.
     """
     _check_method(method)
     function = functools.partial(attend_sharded, functools.partial(_across, method=method))
@@ -51,7 +51,7 @@ def attention(
 
 @contextlib.contextmanager
 def attention_method(name: str) -> Iterator[None]:
-    """Meanwhile, this rank's F.scaled_dot_product_attention uses this method for a cut length."""
+    """Inside the block, this rank's F.scaled_dot_product_attention uses this method for a sharded length."""
     _check_method(name)
     state = current().state
     outer, state[attention_method] = state.get(attention_method), name
@@ -77,7 +77,7 @@ def _method_in_force(mesh: DeviceMesh) -> str:
 
 
 def _across(shards: Shards, where: Arrangement, method: str | None = None) -> Tensor:
-    if 0 in shards.query.shape[:TOKENS]:  # no rows or heads, and then none on the other ranks along the length either
+    if 0 in shards.query.shape[:TOKENS]:  # no samples or heads, here or on the other ranks along the length
         return shards.zeros()
     shares = plan_shares(where, method or _method_in_force(where.query.mesh), shards.key.shape[HEADS], shards.causal)
     query, key, value = regrouped(shards[:3], (shares.query, shares.key, shares.value))

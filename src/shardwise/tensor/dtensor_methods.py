@@ -58,7 +58,7 @@ def _own_shard(tensor: DTensor, layout: Layout) -> Tensor:
 
 
 class _Gathering(torch.autograd.Function):
-    """Every rank has the whole gradient, so backward only cuts it and sends nothing."""
+    """Every rank has the whole gradient, so backward only slices it and sends nothing."""
 
     @staticmethod
     def forward(ctx: Any, shard: Tensor, boxed: list[DTensor], whole: Layout) -> Tensor:

@@ -1,4 +1,4 @@
-"""Shares out attention over a cut length. Everything here is pure.
+"""Plans which heads and tokens each rank attends to when the length is sharded. Everything here is pure.
 
 The ranks along the length form a grid. Each place of the ring has some of the tokens, and the ranks at one place share
 out the heads. Ulysses is a ring of one place, and plain ring attention has one rank at each place.
@@ -53,7 +53,7 @@ def zigzag(length: int, places: int) -> list[Spans]:
 
 @functools.lru_cache(CACHE_SIZE)
 def plan_shares(where: Arrangement, method: str, key_heads: int, causal: bool) -> Shares:
-    mesh, rows = where.query.mesh, [_all(length) for length in where.query.local_shape[:HEADS]]
+    mesh, batch = where.query.mesh, [_all(length) for length in where.query.local_shape[:HEADS]]
     group, members = mesh._group(where.crossing), mesh._along(where.crossing, where.query.coordinate)
     heads = where.query.local_shape[HEADS]
     width, per_key = head_ranks(method, group.size, key_heads), heads // key_heads
@@ -73,8 +73,8 @@ def plan_shares(where: Arrangement, method: str, key_heads: int, causal: bool) -
         name: str, layout: Layout, count: int, tokens: list[Spans], runs: list[tuple[int, int]]
     ) -> Exchange | None:
         last = _all(layout.shape[-1])
-        held = [(*rows, spans, _all(count), last) for spans in held_by(layout)]
-        wanted = [(*rows, spans, joined([run]), last) for spans in tokens for run in runs]
+        held = [(*batch, spans, _all(count), last) for spans in held_by(layout)]
+        wanted = [(*batch, spans, joined([run]), last) for spans in tokens for run in runs]
         return exchange(f"{name} {layout}", held, wanted)
 
     queries, keys = (_by_place(held_by(layout), width, triangular) for layout in (where.query, where.key))
@@ -107,11 +107,11 @@ def _by_place(held: list[Spans], width: int, triangular: bool) -> list[Spans]:
 def _mask_regions(
     mask: Layout, members: Sequence[Sequence[int]], queries: list[Spans], head_runs: list[tuple[int, int]]
 ) -> tuple[list[Region], list[Region]]:
-    *rows, heads = (_all(length) for length in mask.local_shape[:TOKENS])
-    held = [(*rows, heads, *mask.spans(member)[TOKENS:]) for member in members]
+    *batch, heads = (_all(length) for length in mask.local_shape[:TOKENS])
+    held = [(*batch, heads, *mask.spans(member)[TOKENS:]) for member in members]
     head_spans = [joined([run]) if mask.shape[HEADS] > 1 else heads for run in head_runs]
     token_spans = [spans if mask.shape[TOKENS] > 1 else _all(1) for spans in queries]
-    return held, [(*rows, each, spans, _all(mask.shape[-1])) for spans in token_spans for each in head_spans]
+    return held, [(*batch, each, spans, _all(mask.shape[-1])) for spans in token_spans for each in head_spans]
 
 
 def _all(length: int) -> Spans:
