@@ -3,15 +3,22 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PYTEST := timeout -s KILL 1800 $(BIN)/pytest -q -n 2 --dist loadfile
 BENCHMARKS ?= collectives ops steps schedules scaling fsdp_memory sequence_memory data_memory
 
-.PHONY: run test lint bench op-sweep soak sanitize backend-suite test-install test-latest-torch
+.PHONY: run test test-slow test-all lint bench op-sweep soak sanitize backend-suite test-install test-latest-torch
 
 run: $(READY)
 	$(BIN)/shardwise train
 
 test: $(READY)
-	timeout -s KILL 1500 $(BIN)/pytest -q -n 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
+
+test-all: $(READY)
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -42,7 +49,7 @@ test-install:
 	scripts/check_install.sh $(TORCH)
 
 test-latest-torch:
-	$(MAKE) test TORCH=2.14.1 VENV=.venv-latest
+	$(MAKE) test-all TORCH=2.14.1 VENV=.venv-latest
 
 $(READY): pyproject.toml setup.py $(wildcard src/shardwise/*/csrc/* src/shardwise/*/*/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

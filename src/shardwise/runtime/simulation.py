@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from shardwise._torch import settings
 from shardwise.runtime import world
-from shardwise.runtime.ambient import Ambient
+from shardwise.runtime.rank_state import RankState
 from shardwise.runtime.reports import Failure, is_clean_exit
 from shardwise.transport.simulated import Simulation
 
@@ -21,9 +22,10 @@ _UNWIND_SECONDS = 5.0
 def simulate(fn: Callable[..., Result], args: Sequence[Any] = (), *, ranks: int) -> list[Result]:
     """Runs `fn(rank, *args)` once for each rank, inside this process, and returns the results in rank order.
 
-    The ranks take turns, so a run is deterministic and a debugger works. Each rank has its own deep copy of `args` and
-    its own random state, which starts as the caller's. What `fn` closes over is shared. The first rank to fail ends
-    the job with a RankError.
+    The ranks take turns, so a run is deterministic and a debugger works. Each rank has its own deep copy of `args`, and
+    its own random state, warning filters and PyTorch settings (such as the default dtype or `sdpa_kernel`). These start
+    as the caller's, which are left as they were. What `fn` closes over is shared. The first rank to fail ends the job
+    with a RankError.
     """
     world.check_ranks(ranks)
     world.check_call(fn, args)
@@ -32,12 +34,13 @@ def simulate(fn: Callable[..., Result], args: Sequence[Any] = (), *, ranks: int)
     failures: list[tuple[int, BaseException]] = []
     if torch.cuda.is_available():
         torch.cuda.init()  # or its generators would come to life inside one rank, and be shared
-    callers = Ambient()
-    simulation = Simulation(ranks, save=lambda: Ambient().restore)
+    callers, per_thread = RankState(), settings.read(settings.PER_THREAD)
+    simulation = Simulation(ranks, save=lambda: RankState().restore)
 
-    def run(rank: int, start: Ambient) -> None:
+    def run(rank: int, start: RankState) -> None:
         try:
             if simulation.begin(rank):
+                settings.write(settings.PER_THREAD, per_thread)
                 start.restore()
                 world.enter_simulated(simulation.fabrics[rank])
                 with torch.autograd.set_multithreading_enabled(False):  # backward must stay on this rank's thread
@@ -47,10 +50,13 @@ def simulate(fn: Callable[..., Result], args: Sequence[Any] = (), *, ranks: int)
                 failures.append((rank, error))
                 simulation.fail(rank, Failure.of_error(rank, error).fate)
         finally:
-            simulation.end(rank)
+            try:
+                settings.write(settings.PER_THREAD, per_thread)  # new threads start with the last num_threads set
+            finally:
+                simulation.end(rank)
 
     threads = [
-        threading.Thread(target=run, args=(rank, Ambient(copy_filters=True)), name=f"rank {rank}", daemon=True)
+        threading.Thread(target=run, args=(rank, RankState(copy_filters=True)), name=f"rank {rank}", daemon=True)
         for rank in range(ranks)
     ]
     try:

@@ -25,8 +25,8 @@ import cloudpickle
 
 from shardwise import errors
 from shardwise.runtime import world
-from shardwise.runtime.ambient import Numerics
 from shardwise.runtime.pickling import ValuePickler
+from shardwise.runtime.rank_state import Numerics
 
 _SLOW_LIBRARIES = ("torch", "transformers", "peft", "shardwise")
 _opening = False

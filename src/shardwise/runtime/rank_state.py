@@ -1,4 +1,4 @@
-"""The process-wide state that each rank must have to itself: random generators, default dtype, warning filters."""
+"""The process-wide state that each rank has to itself: random generators, PyTorch's settings, warning filters."""
 
 import random
 import warnings
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from shardwise._torch import settings
 
 # What warnings.catch_warnings replaces beside the filters.
 _WARNING_HOOKS = ("showwarning", "_showwarnmsg_impl")
@@ -32,17 +34,19 @@ class Numerics:
         torch.set_default_dtype(self.default_dtype)
 
 
-class Ambient:
+class RankState:
     """A snapshot of everything that `simulate` swaps when one rank hands over to the next."""
 
     def __init__(self, *, copy_filters: bool = False) -> None:
         self._numerics = Numerics.capture()
+        self._settings = settings.read(settings.PROCESS_WIDE)
         self._cuda_random = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         self._filters = list(warnings.filters) if copy_filters else warnings.filters
         self._warning_hooks = {name: getattr(warnings, name) for name in _WARNING_HOOKS}
 
     def restore(self) -> None:
         self._numerics.restore()
+        settings.write(settings.PROCESS_WIDE, self._settings)
         torch.cuda.set_rng_state_all(self._cuda_random)
         filters_differ = warnings.filters != self._filters
         warnings.filters = self._filters

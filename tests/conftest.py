@@ -1,0 +1,38 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from shardwise._torch import settings
+
+TESTS = Path(__file__).parent
+SETTINGS = settings.PER_THREAD | settings.PROCESS_WIDE
+
+
+@pytest.fixture(autouse=True)
+def no_leaked_settings():
+    """Fails the test that leaves a setting of PyTorch changed, and not a later one that depends on it."""
+    before = settings.read(SETTINGS)
+    yield
+    after = settings.read(SETTINGS)
+    settings.write(SETTINGS, before)
+    leaks = [f"{name}: {old} -> {new}" for name, old, new in zip(SETTINGS, before, after, strict=True) if old != new]
+    if leaks:
+        pytest.fail(f"The test left settings of PyTorch changed. {'; '.join(leaks)}", pytrace=False)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k deselect
+def pytest_collection_modifyitems(config, items):
+    """Marks the tests in slow.txt, and notes the lines of it that match none."""
+    whole_files = not config.getoption("lf", False) and not any("::" in arg for arg in config.args)
+    config.stale_slow_patterns = []
+    for line in (TESTS / "slow.txt").read_text().splitlines():
+        if line and not line.startswith("#"):
+            file, pattern = line.split("::")
+            path, regex = TESTS / file, re.compile(re.escape(pattern).replace(r"\*", ".*"))
+            tests = [item for item in items if item.path == path]
+            slow = [item for item in tests if regex.fullmatch(item.name)]
+            for item in slow:
+                item.add_marker(pytest.mark.slow)
+            if not path.exists() or (whole_files and tests and not slow):
+                config.stale_slow_patterns.append(line)
