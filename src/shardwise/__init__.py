@@ -1,4 +1,4 @@
-"""Write PyTorch for one device, say how it is cut, and get the one-device answer.
+"""Write PyTorch for one device, say how it is sharded, and get the one-device answer.
 
 Importing the package only registers the `torch.distributed` backend. The rest loads when a name is first used.
 """

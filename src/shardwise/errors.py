@@ -25,4 +25,4 @@ class CheckpointError(ShardwiseError):
 
 
 class FallbackWarning(UserWarning):
-    """An op had no rule for its operands' cut, so they were gathered. The result is right, but costs traffic."""
+    """An op had no rule for its operands' placements, so they were gathered. The result is right, but slower."""

@@ -1,4 +1,4 @@
-"""How a tensor is cut among the members of a group, and how its shards lie in a transport's buffer."""
+"""How a tensor is sharded among the members of a group, and how its shards lie in a transport's buffer."""
 
 import functools
 import math
@@ -18,8 +18,8 @@ Lengths = tuple[int, ...]
 _LISTS = (list, tuple)
 
 
-class Cut:
-    """A shape, cut along `dim` into one shard for each member. A transport holds the shards one after another."""
+class Split:
+    """A shape, split along `dim` into one shard for each member. A transport holds the shards one after another."""
 
     def __init__(self, shape: Shape, dim: int, lengths: Lengths) -> None:
         before, after = tuple(shape[:dim]), tuple(shape[dim + 1 :])
@@ -29,7 +29,7 @@ class Cut:
         self.shards = tuple((*before, length, *after) for length in lengths)
         self.counts = tuple(map(math.prod, self.shards))
         self.in_order = math.prod(before) == 1 or len(lengths) == 1  # whether the whole already lies that way
-        self.note = f"{list(self.whole)} cut on dim {dim} into {list(lengths)}"
+        self.note = f"{list(self.whole)} sharded on dim {dim} into {list(lengths)}"
 
     def packed(self, whole: Tensor) -> Tensor:
         """The shards of `whole`, one after another."""
@@ -54,12 +54,12 @@ class Cut:
         return [(flat.view(shard.shape), shard) for flat, shard in zip(stored, shards, strict=True)]
 
 
-cut = functools.lru_cache(maxsize=512)(Cut)
+split = functools.lru_cache(maxsize=512)(Split)
 
 
 @functools.lru_cache(maxsize=512, typed=True)
-def scattering(shape: Shape, dim: int, members: int, sizes: Lengths | None = None, role: str = "dim") -> Cut:
-    """The cut of a whole tensor: into `sizes`, or as torch.chunk cuts, with empty shards at the end."""
+def scattering(shape: Shape, dim: int, members: int, sizes: Lengths | None = None, role: str = "dim") -> Split:
+    """The split of a whole tensor: into `sizes`, or as torch.chunk splits, with empty shards at the end."""
     dim = checked_dim(dim, len(shape), role)
     length = shape[dim]
     if sizes is None:
@@ -67,17 +67,17 @@ def scattering(shape: Shape, dim: int, members: int, sizes: Lengths | None = Non
         sizes = tuple(max(0, min(step, length - member * step)) for member in range(members))
     elif sum(sizes) != length:
         raise ValueError(f"sizes {list(sizes)} add up to {sum(sizes)}, but dim {dim} of x has length {length}.")
-    return cut(shape, dim, sizes)
+    return split(shape, dim, sizes)
 
 
 @functools.lru_cache(maxsize=512, typed=True)
-def gathering(shape: Shape, dim: int, sizes: Lengths, member: int) -> Cut:
-    """The cut of the whole in which the shard of `member` has `shape`. Shards of no dims make a vector."""
+def gathering(shape: Shape, dim: int, sizes: Lengths, member: int) -> Split:
+    """The split of the whole in which the shard of `member` has `shape`. Shards of no dims make a vector."""
     shape = shape or (1,)
     dim = checked_dim(dim, len(shape))
     if sizes[member] != shape[dim]:
         raise ValueError(f"sizes is {list(sizes)}, but the shard of member {member} has length {shape[dim]}.")
-    return cut(shape, dim, sizes)
+    return split(shape, dim, sizes)
 
 
 class Guess(NamedTuple):
@@ -91,7 +91,7 @@ class Guess(NamedTuple):
 def guess_gather(shape: Shape, dim: int, members: int) -> Guess:
     shape = shape or (1,)
     dim = checked_dim(dim, len(shape))
-    gathered = cut(shape, dim, (shape[dim],) * members)
+    gathered = split(shape, dim, (shape[dim],) * members)
     return Guess(gathered.whole if gathered.in_order else None, f"dim={dim}")
 
 

@@ -22,7 +22,7 @@ from shardwise.collectives.operands import (
     list_note,
     listed,
 )
-from shardwise.collectives.shards import Cut, Guess, Lengths
+from shardwise.collectives.shards import Guess, Lengths, Split
 from shardwise.transport.group import REDUCE_OPS, Group
 
 Sizes = Sequence[int] | Sequence[Sequence[int]] | None
@@ -88,10 +88,10 @@ def reduce_scatter(
     if out is not None and members.repeat(key, x, out):
         return _written(out)
     if type(x) is Tensor and bucket_mb is None:
-        cut = shards.scattering(x.shape, dim, members.size, None if sizes is None else _sizes_of_one(sizes, members))
-        if cut.in_order and (result := direct_output(x, out, cut.shards[members.index])) is not None:
+        split = shards.scattering(x.shape, dim, members.size, None if sizes is None else _sizes_of_one(sizes, members))
+        if split.in_order and (result := direct_output(x, out, split.shards[members.index])) is not None:
             _check_reduction(x.dtype, op, scale)
-            members.reduce_scatter((x,), (result,), (cut.counts,), op, scale, cut.note)
+            members.reduce_scatter((x,), (result,), (split.counts,), op, scale, split.note)
             members.remember(key, x, result)
             return _written(result)
 
@@ -104,8 +104,8 @@ def reduce_scatter(
 
     def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         for bucket in fused:
-            inputs = [cut.packed(tensor) for cut, tensor in zip(plan[bucket], xs[bucket], strict=True)]
-            counts = [cut.counts for cut in plan[bucket]]
+            inputs = [split.packed(tensor) for split, tensor in zip(plan[bucket], xs[bucket], strict=True)]
+            counts = [split.counts for split in plan[bucket]]
             members.reduce_scatter(inputs, outs[bucket], counts, op, scale, _note(plan, bucket))
 
     def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
@@ -115,7 +115,7 @@ def reduce_scatter(
         lengths = [plan[place].lengths for place in places]
         return all_gather(scaled, dim=dim, sizes=lengths, group=members, bucket_mb=bucket_mb)
 
-    return complete(x, xs, out, [cut.shards[members.index] for cut in plan], run, transpose)
+    return complete(x, xs, out, [split.shards[members.index] for split in plan], run, transpose)
 
 
 def all_gather(
@@ -138,37 +138,39 @@ def all_gather(
             members.remember(key, x, result)
             return result
     elif sizes is not None and type(x) is Tensor and bucket_mb is None:
-        cut = shards.gathering(x.shape, dim, _sizes_of_one(sizes, members), members.index)
-        if cut.in_order and (result := direct_output(x, out, cut.whole)) is not None:
-            members.all_gather((x,), (result,), (cut.counts,), cut.note)
+        split = shards.gathering(x.shape, dim, _sizes_of_one(sizes, members), members.index)
+        if split.in_order and (result := direct_output(x, out, split.whole)) is not None:
+            members.all_gather((x,), (result,), (split.counts,), split.note)
             members.remember(key, x, result)
             return _written(result)
 
     xs = listed(x)
     plan = _gathering(xs, dim, sizes, members)
-    fused = list(buckets([max(cut.counts) * tensor.itemsize for cut, tensor in zip(plan, xs, strict=True)], bucket_mb))
+    fused = list(
+        buckets([max(split.counts) * tensor.itemsize for split, tensor in zip(plan, xs, strict=True)], bucket_mb)
+    )
     shapes = [tensor.shape for tensor in xs]
 
     def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         for bucket in fused:
-            landings = [cut.landing(whole) for cut, whole in zip(plan[bucket], outs[bucket], strict=True)]
-            counts = [cut.counts for cut in plan[bucket]]
+            landings = [split.landing(whole) for split, whole in zip(plan[bucket], outs[bucket], strict=True)]
+            counts = [split.counts for split in plan[bucket]]
             members.all_gather([dense(tensor) for tensor in xs[bucket]], landings, counts, _note(plan, bucket))
-            for cut, landing, whole in zip(plan[bucket], landings, outs[bucket], strict=True):
-                cut.unpack(landing, whole)
+            for split, landing, whole in zip(plan[bucket], landings, outs[bucket], strict=True):
+                split.unpack(landing, whole)
 
     def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
         lengths = [plan[place].lengths for place in places]
         summed = reduce_scatter(grads, dim=dim, sizes=lengths, group=members, bucket_mb=bucket_mb)
         return [shard.view(shapes[place]) for place, shard in zip(places, summed, strict=True)]
 
-    return complete(x, xs, out, [cut.whole for cut in plan], run, transpose)
+    return complete(x, xs, out, [split.whole for split in plan], run, transpose)
 
 
 def all_to_all(
     x: Tensor, *, scatter_dim: int = 0, gather_dim: int = 0, group: GroupLike = None, out: Tensor | None = None
 ) -> Tensor:
-    """Cuts `x` along `scatter_dim`, sends shard i to rank i, and joins the shards that arrive along `gather_dim`."""
+    """Splits `x` along `scatter_dim`, sends shard i to rank i, and joins the shards that arrive along `gather_dim`."""
     members, key = resolve(group), ("all_to_all", scatter_dim, gather_dim)
     repeated = None if out is None else members.repeat(key, x, out)
     if repeated:
@@ -187,10 +189,10 @@ def all_to_all(
     )
     if sent.dim == gather_dim:
         lengths = tuple(shards.scattering((length,), 0, members.size).lengths[members.index] for length in lengths)
-    return _exchange(x, sent, shards.cut(sent.shards[members.index], gather_dim, lengths), members, note, out)
+    return _exchange(x, sent, shards.split(sent.shards[members.index], gather_dim, lengths), members, note, out)
 
 
-def _exchange(x: Tensor, sent: Cut, received: Cut, members: Group, note: str, out: Tensor | None = None) -> Tensor:
+def _exchange(x: Tensor, sent: Split, received: Split, members: Group, note: str, out: Tensor | None = None) -> Tensor:
     def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         landing = received.landing(outs[0])
         members.all_to_all(sent.packed(xs[0]), landing, sent.counts, received.counts, note)
@@ -255,7 +257,7 @@ def _written(out: Any) -> Tensor:
     return out
 
 
-def _gathering(xs: Sequence[Tensor], dim: int, sizes: Sizes, members: Group) -> list[Cut]:
+def _gathering(xs: Sequence[Tensor], dim: int, sizes: Sizes, members: Group) -> list[Split]:
     shapes = [tensor.shape or (1,) for tensor in xs]
     if sizes is None:
         dims = [shards.checked_dim(dim, len(shape)) for shape in shapes]
@@ -270,8 +272,8 @@ def _sizes_of_one(sizes: Any, members: Group) -> Lengths:
     return shards.sizes_for_each(sizes, 1, members.size)[0]
 
 
-def _note(plan: Sequence[Cut], bucket: slice) -> str | None:
-    return list_note("; ".join(cut.note for cut in plan[bucket]), bucket, len(plan))
+def _note(plan: Sequence[Split], bucket: slice) -> str | None:
+    return list_note("; ".join(split.note for split in plan[bucket]), bucket, len(plan))
 
 
 def _checked_pairs(pairs: Any, members: Group) -> set[tuple[int, int]]:

@@ -99,7 +99,7 @@ def prepare_sequence_parallel_data(
 
 
 def all_to_all(x: Tensor, scatter_dim: int = 2, gather_dim: int = 1) -> Tensor:
-    """Cuts `x` along `scatter_dim` for the group's ranks, and joins what they send along `gather_dim`."""
+    """Splits `x` along `scatter_dim` for the group's ranks, and joins what they send along `gather_dim`."""
     group = _group()
     if group is None:
         return x

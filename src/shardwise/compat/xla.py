@@ -195,10 +195,12 @@ def mark_step() -> None:
 
 
 def world_size() -> int:
+    """The number of ranks in the job."""
     return runtime.world_size()
 
 
 def global_ordinal() -> int:
+    """This rank's number, from 0."""
     return runtime.rank()
 
 

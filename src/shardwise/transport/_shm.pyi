@@ -3,8 +3,6 @@
 from mmap import mmap
 from typing import NewType
 
-from shardwise.transport.shm.channel import ShmChannel
-
 Endpoint = NewType("Endpoint", object)
 Operation = NewType("Operation", object)
 
@@ -16,8 +14,8 @@ def attach(
 ) -> Endpoint:
     """This rank's end of a segment that was all zeros. A wait spins for `spin` seconds before it sleeps."""
 
-def probe(endpoint: Endpoint, lends_to_near: bool, /) -> int:
-    """Once all have attached: lets the peers whose memory this rank can read lend it theirs, and counts them."""
+def probe(endpoint: Endpoint, single_copy_to_near: bool, /) -> int:
+    """Once all have attached: allows single copy from the peers whose memory this rank can read, and counts them."""
 
 def serve(endpoint: Endpoint, seconds: float, /) -> None:
     """Moves unattended operations on, until the time is up or one that `status` has marked ends."""
@@ -36,7 +34,7 @@ def start(
 ) -> Operation | None:
     """Posts an operation and waits up to `seconds`. None if it is done and has no result. Dropping it cancels it."""
 
-def repeat(channel: ShmChannel, key: object, x: object, out: object, /) -> bool | None:
+def repeat(channel: object, key: object, x: object, out: object, /) -> bool | None:
     """`Channel.repeat`, for the plans that the channel knows under `plain_signature` of csrc/inspect.h.
 
     It reads the channel's `repeating` and `broken`, counts in `calls`, and leaves a longer wait to its `finish_repeat`.

@@ -41,7 +41,7 @@ class Call(NamedTuple):
     note: Hashable = None
 
     def key(self) -> tuple:
-        """What must agree. The pieces of a gather or an all-to-all may differ in shape; their counts are compared."""
+        """What must agree. The shards of a gather or an all-to-all may differ in shape; their counts are compared."""
         unequal = self.name in _UNEQUAL_SHAPES
         tensors = tuple(dtype if unequal else (dtype, shape) for dtype, shape in self.tensors)
         return self.name, tensors, self.op, repr(float(self.scale)), self.root, self.counts, self.note
@@ -56,7 +56,7 @@ class Call(NamedTuple):
         if self.tensors:
             words.append(_tensors_text(self.tensors))
         if self.counts is not None and len(self.counts) == 1:
-            words.append(f"in pieces of {list(self.counts[0])} elements")
+            words.append(f"in shards of {list(self.counts[0])} elements")
         if self.note is not None:
             words.append(f"with {self.note}")
         return " ".join(words)
@@ -127,7 +127,7 @@ def _hidden_difference(sites: Mapping[int, Site]) -> str:
         if len(keys) > 1 and any(len(call.tensors) > 1 for call in calls.values()):
             parts = [
                 f"{_tensors_text([call.tensors[index]])}"
-                + (f" in pieces of {list(call.counts[index])}" if call.counts else "")
+                + (f" in shards of {list(call.counts[index])}" if call.counts else "")
                 + f" on rank {rank}"
                 for rank, call in calls.items()
             ]

@@ -112,7 +112,7 @@ def call_on(name: str, operands: Specs, *options: object, **named: object) -> Ca
     return Call(name, tuple((dtype, tuple(shape)) for dtype, shape in operands), *options, **named)  # type: ignore[arg-type]
 
 
-def cut(tensors: Spans, counts: FrozenCounts, members: int) -> list[list[Span]]:
+def split(tensors: Spans, counts: FrozenCounts, members: int) -> list[list[Span]]:
     """Each member's share of each tensor."""
     shares: list[list[Span]] = [[] for _ in range(members)]
     for tensor, row in zip(tensors, counts, strict=True):
@@ -173,7 +173,7 @@ def reducing(route: Route, shares: Sequence[Spans], target: Spans, op: str) -> P
 
 
 def _even_shares(tensors: Spans, members: int) -> list[list[Span]]:
-    """Cuts the tensors, taken as one run of bytes, into about equal shares."""
+    """Splits the tensors, taken as one run of bytes, into about equal shares."""
     shares: list[list[Span]] = [[] for _ in range(members)]
     quota, done = -(-size_of(tensors) // (members * 64)) * 64, 0
     for operand, _, length, dtype in tensors:
@@ -207,7 +207,7 @@ def reduce_scatter(
     route: Route, xs: Specs, outs: Specs, counts: FrozenCounts, op: str, scale: float, note: Hashable
 ) -> Plan:
     inputs = wholes(xs)
-    phase = reducing(route, cut(inputs, counts, route.size), wholes(outs, len(xs)), op)
+    phase = reducing(route, split(inputs, counts, route.size), wholes(outs, len(xs)), op)
     call = call_on("reduce_scatter", xs, op, scale, counts=counts, note=note)
     return make_plan(route, call, [phase], len(xs) + len(outs), size_of(inputs))
 
@@ -215,7 +215,7 @@ def reduce_scatter(
 @cached
 def all_gather(route: Route, xs: Specs, outs: Specs, counts: FrozenCounts, note: Hashable) -> Plan:
     inputs = wholes(xs)
-    phase = spreading(route, inputs, cut(wholes(outs, len(xs)), counts, route.size))
+    phase = spreading(route, inputs, split(wholes(outs, len(xs)), counts, route.size))
     call = call_on("all_gather", xs, counts=counts, note=note)
     return make_plan(route, call, [phase], len(xs) + len(outs), size_of(inputs))
 
@@ -223,7 +223,7 @@ def all_gather(route: Route, xs: Specs, outs: Specs, counts: FrozenCounts, note:
 @cached
 def all_to_all(route: Route, x: Spec, out: Spec, sent: tuple[int, ...], due: tuple[int, ...], note: Hashable) -> Plan:
     source, target = wholes((x, out))
-    phase = dealing(route, cut([source], (sent,), route.size), cut([target], (due,), route.size))
+    phase = dealing(route, split([source], (sent,), route.size), split([target], (due,), route.size))
     return make_plan(route, call_on("all_to_all", (x,), note=note), [phase], 2, size_of([source]), shares=(sent, due))
 
 
@@ -237,11 +237,11 @@ def guess(route: Route, name: str, x: Spec, out: Spec | None, note: Hashable) ->
         return plan
     source, target = wholes((x, out))
     counts = ((target.length // route.size,) * route.size,)
-    places = cut([target], counts, route.size)
+    places = split([target], counts, route.size)
     if name == "all_gather":
         phase = spreading(route, [source], places)
     else:
-        phase = dealing(route, cut([source], counts, route.size), places)
+        phase = dealing(route, split([source], counts, route.size), places)
     return make_plan(route, call, [phase], 2, size_of([source]), agree=("guess", call), guess=True)
 
 

@@ -31,7 +31,7 @@ class _Wait:
 
 
 @dataclass
-class _Meeting:
+class _Collective:
     """A collective that some members have reached. Both dicts are keyed by world rank."""
 
     missing: set[int]
@@ -47,7 +47,7 @@ class Simulation:
 
     def __init__(self, size: int, save: Callable[[], Callable[[], None]] = lambda: lambda: None) -> None:
         self.fabrics = [SimulatedFabric(self, rank, size) for rank in range(size)]
-        self.meetings: dict[Ranks, _Meeting] = {}
+        self.unfinished: dict[Ranks, _Collective] = {}
         self.mail: dict[tuple[Ranks, int, int], deque[tuple[bytes, list[Tensor]]]] = defaultdict(deque)
         self.finished = threading.Event()
         self.running = 0
@@ -160,7 +160,7 @@ class SimulatedGroup(Group):
                 for _, outputs in offers:
                     outputs[i].copy_(total)
 
-        self._meet(describe("all_reduce", xs, op=op, scale=scale, note=note), xs, (_raw(xs), _raw(outs)), work)
+        self._synchronize(describe("all_reduce", xs, op=op, scale=scale, note=note), xs, (_raw(xs), _raw(outs)), work)
 
     def reduce_scatter(
         self,
@@ -178,7 +178,7 @@ class SimulatedGroup(Group):
                     _fill(outputs[i], share)
 
         call = describe("reduce_scatter", xs, op=op, scale=scale, counts=counts, note=note)
-        self._meet(call, xs, (_raw(xs), _raw(outs)), work)
+        self._synchronize(call, xs, (_raw(xs), _raw(outs)), work)
 
     def all_gather(self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None) -> None:
         def work(offers: list[Any]) -> None:
@@ -187,7 +187,7 @@ class SimulatedGroup(Group):
                 for _, outputs in offers:
                     _fill(outputs[i], whole)
 
-        self._meet(describe("all_gather", xs, counts=counts, note=note), xs, (_raw(xs), _raw(outs)), work)
+        self._synchronize(describe("all_gather", xs, counts=counts, note=note), xs, (_raw(xs), _raw(outs)), work)
 
     def all_to_all(
         self, x: Tensor, out: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int], note: Hashable = None
@@ -202,7 +202,7 @@ class SimulatedGroup(Group):
             for offer, arrived in zip(offers, arrivals, strict=True):
                 _fill(offer[1], arrived)
 
-        self._meet(
+        self._synchronize(
             describe("all_to_all", [x], note=note), [x], (*_raw([x, out]), send_counts, recv_counts), work, check
         )
 
@@ -212,10 +212,10 @@ class SimulatedGroup(Group):
                 for target, source in zip(targets, offers[src], strict=True):
                     target.copy_(source)
 
-        self._meet(describe("broadcast", xs, root=src, note=note), xs, _raw(xs), work)
+        self._synchronize(describe("broadcast", xs, root=src, note=note), xs, _raw(xs), work)
 
     def barrier(self, note: Hashable = None) -> None:
-        self._meet(describe("barrier", note=note), (), None, lambda offers: None)
+        self._synchronize(describe("barrier", note=note), (), None, lambda offers: None)
 
     def exchange(self, data: bytes, name: str, note: Hashable = None) -> list[bytes]:
         def work(offers: list[Any]) -> None:
@@ -224,7 +224,7 @@ class SimulatedGroup(Group):
                 inbox.extend(everyones)
 
         received: list[bytes] = []
-        self._meet(describe(name, note=note), [memoryview(data)], (bytes(data), received), work)
+        self._synchronize(describe(name, note=note), [memoryview(data)], (bytes(data), received), work)
         return received
 
     def send(self, header: bytes, xs: Sequence[Tensor], dst: int) -> None:
@@ -253,7 +253,7 @@ class SimulatedGroup(Group):
                 _fill(target.view(torch.uint8), source.view(torch.uint8))
         log(sent)
 
-    def _meet(
+    def _synchronize(
         self,
         call: Call,
         inputs: Sequence[Tensor | memoryview],
@@ -268,24 +268,24 @@ class SimulatedGroup(Group):
         log = self._timer(call.name)
         simulation, rank = self._simulation, self.fabric.rank
         self._calls += 1
-        meeting = simulation.meetings.setdefault(self.ranks, _Meeting(set(self.ranks)))
-        meeting.missing.remove(rank)
-        meeting.offers[rank] = offer
-        site = meeting.sites[rank] = Site(call, calls.user_line())
-        if meeting.missing:
+        collective = simulation.unfinished.setdefault(self.ranks, _Collective(set(self.ranks)))
+        collective.missing.remove(rank)
+        collective.offers[rank] = offer
+        site = collective.sites[rank] = Site(call, calls.user_line())
+        if collective.missing:
             wait = _Wait(
-                site._replace(group=self.ranks), meeting.missing, lambda: simulation.meetings.pop(self.ranks, 0)
+                site._replace(group=self.ranks), collective.missing, lambda: simulation.unfinished.pop(self.ranks, 0)
             )
             simulation.wait(rank, wait)
             return log(inputs)
 
-        del simulation.meetings[self.ranks]
-        offers = [meeting.offers[member] for member in self.ranks]
+        del simulation.unfinished[self.ranks]
+        offers = [collective.offers[member] for member in self.ranks]
         key = call.key()
-        if all(isinstance(other.call, Call) and other.call.key() == key for other in meeting.sites.values()):
-            error = check(offers, meeting.sites)
+        if all(isinstance(other.call, Call) and other.call.key() == key for other in collective.sites.values()):
+            error = check(offers, collective.sites)
         else:
-            error = calls.disagreement(self.ranks, self._calls, meeting.sites)
+            error = calls.disagreement(self.ranks, self._calls, collective.sites)
         if error is None:
             with torch.inference_mode():  # the one mode that may write to any tensor, whatever mode its rank is in
                 work(offers)

@@ -4,15 +4,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-NAME = "shardwise"
+from shardwise.transport import BACKEND_NAME
 
 
 def register() -> None:
     """Makes `init_process_group("shardwise")` work."""
-    if dist.is_available() and NAME not in dist.Backend.backend_list:
+    if dist.is_available() and BACKEND_NAME not in dist.Backend.backend_list:
         from shardwise._torch.distributed import register_backend
 
-        register_backend(NAME, _create)
+        register_backend(BACKEND_NAME, _create)
 
 
 def _create(options: Any, backend_options: Any) -> "dist.ProcessGroup":

@@ -9,11 +9,11 @@ from shardwise.transport.plans import (
     Specs,
     cached,
     call_on,
-    cut,
     dealing,
     make_plan,
     reducing,
     size_of,
+    split,
     spreading,
     wholes,
 )
@@ -46,7 +46,7 @@ def reduce(route: Route, x: Spec, op: str, root: int) -> Plan:
 @cached
 def all_gather_single(route: Route, xs: Specs, outs: Specs) -> Plan:
     inputs = wholes(xs)
-    places = cut(wholes(outs, len(xs)), tuple((span.length,) * route.size for span in inputs), route.size)
+    places = split(wholes(outs, len(xs)), tuple((span.length,) * route.size for span in inputs), route.size)
     call = call_on("all_gather", xs)
     agree = ("all_gather", [outline(x) for x in xs])
     return make_plan(route, call, [spreading(route, inputs, places)], 2 * len(xs), size_of(inputs), agree=agree)
@@ -78,7 +78,7 @@ def all_to_all_single(route: Route, x: Spec, out: Spec, rows_sent: tuple[int, ..
     sent, due = _split_rows(route, x, rows_sent), _split_rows(route, out, rows_due)
     source, target = wholes((x, out))
     counts = tuple(tuple(span.length for span in wholes(side)) for side in (sent, due))
-    phase = dealing(route, cut([source], counts[:1], route.size), cut([target], counts[1:], route.size))
+    phase = dealing(route, split([source], counts[:1], route.size), split([target], counts[1:], route.size))
     # What arrives may be laid out in any shape, but the inputs' rows must be alike.
     row = outline((x[0], (x if source.length else out)[1][1:]))[1]
     told = [[f"{count} (in rows of {row})" if count and row else count for count in side] for side in counts]

@@ -12,9 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise._torch.distributed import ProcessGroupBase, admit_to_monitored_barrier
+from shardwise.transport import BACKEND_NAME, plans
 from shardwise.transport import job as jobs
-from shardwise.transport import plans
-from shardwise.transport.backend import NAME
 from shardwise.transport.backend import plans as list_plans
 from shardwise.transport.backend.operands import op_of, overwrite, pack_sparse, single, stage, sum_sparse
 from shardwise.transport.backend.work import Done, Work
@@ -26,7 +25,7 @@ Tensors = Sequence[Tensor]
 
 
 def create(options: Any) -> "ProcessGroup":
-    """Only the members call it. They meet here only if no job spans them yet."""
+    """Only the members call it. They synchronize here only if no job spans them yet."""
     admit_to_monitored_barrier()
     is_world = not options.global_ranks_in_group
     ranks = tuple(options.global_ranks_in_group or range(options.group_size))
@@ -49,7 +48,7 @@ class ProcessGroup(ProcessGroupBase):
         job.users += 1
 
     def getBackendName(self) -> str:
-        return NAME
+        return BACKEND_NAME
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._channel.timeout = timeout.total_seconds()

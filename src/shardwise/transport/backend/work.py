@@ -37,7 +37,7 @@ class Work(WorkBase):
         self._source = source
         if finish is not None:
             self._lock = threading.Lock()
-            self._when_ended(self._settle)
+            self._when_ended(self._finalize)
 
     def _when_ended(self, callback: Callable[[], Any]) -> None:
         if self._pending is None:
@@ -45,7 +45,7 @@ class Work(WorkBase):
         else:
             self._pending.when_ended(callback)
 
-    def _settle(self) -> BaseException | None:
+    def _finalize(self) -> BaseException | None:
         """For a call that has ended: its error, or else None once its results are in place."""
         error = self._pending and self._pending.error
         if error is None and self._finish is not None:
@@ -63,7 +63,7 @@ class Work(WorkBase):
             return True
         if self._pending is not None:
             self._pending.wait(timeout.total_seconds() if timeout else self.timeout)
-        if error := self._settle():
+        if error := self._finalize():
             raise error
         if self._future is not None and not self._in_callback():
             self._future.wait()  # another thread may be about to complete it
@@ -89,18 +89,18 @@ class Work(WorkBase):
     def result(self) -> list[Tensor]:
         if not self.is_completed():
             raise RuntimeError("This call has not ended, so it has no result yet. Call wait() first.")
-        if error := self._settle():
+        if error := self._finalize():
             raise error
         return list(self._results)
 
     def is_completed(self) -> bool:
         if self._pending is not None and not self._pending.ended and not self._pending.advance(0):
             return False
-        self._settle()
+        self._finalize()
         return True
 
     def exception(self) -> BaseException | None:
-        return self._settle() if self.is_completed() else None
+        return self._finalize() if self.is_completed() else None
 
     def is_success(self) -> bool:
         return self.exception() is None

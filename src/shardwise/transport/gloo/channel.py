@@ -1,7 +1,7 @@
 """Runs plans over Gloo: between hosts, and wherever the C core is missing.
 
 All groups send over one set of connections, told apart by tags. So making a group involves nobody and costs nothing,
-and every dtype, op and unequal cut gives the same bits as in shared memory.
+and every dtype, op and unequal split gives the same bits as in shared memory.
 """
 
 import contextlib
@@ -138,7 +138,7 @@ class GlooPending(Pending):
             self.end(None)
         except _Hangup as hangup:
             self._network.board.read(hangup.rank)
-            self._network.board.settle()
+            self._network.board.flush()
             fate = self.fate_of(hangup.rank) or "was killed, crashed or cannot be reached"
             site = self._site(self.standing())._replace(waits_for=(hangup.rank,))
             verdict = self.channel.watch.verdict_in(self._network.board.read(hangup.rank), self._wait_number)

@@ -31,7 +31,7 @@ class StoreBoard:
         self._sync_soon()
         return self._posts.get(rank) or Post()
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Gives the reads and writes so far a moment to reach the store."""
         if self._closed:
             return
@@ -40,7 +40,7 @@ class StoreBoard:
         done.wait(1.0)
 
     def close(self) -> None:
-        self.settle()
+        self.flush()
         self._closed = True
 
     def _sync_soon(self) -> None:

@@ -140,16 +140,16 @@ class ShmPending(Pending):
         self._operation = operation
 
     def poll(self) -> bool:
-        return self._settle(_shm.status(self._operation))
+        return self._apply_status(_shm.status(self._operation))
 
     def advance(self, seconds: float) -> bool:
-        return self._settle(_shm.wait(self._operation, seconds, self._stalled > 0))
+        return self._apply_status(_shm.wait(self._operation, seconds, self._stalled > 0))
 
     def when_ended(self, callback: Callable[[], None]) -> None:
         super().when_ended(callback)
-        self._settle(_shm.status(self._operation, True))
+        self._apply_status(_shm.status(self._operation, True))
 
-    def _settle(self, status: int) -> bool:
+    def _apply_status(self, status: int) -> bool:
         if status == _UNDER_WAY or self.ended:
             return self.ended
         if status == _DONE:

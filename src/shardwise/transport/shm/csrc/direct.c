@@ -36,7 +36,7 @@ int probe_peers(Endpoint *self, bool lends_to_near) {
     return count;
 }
 
-/* Whether to lend */
+/* Whether to use single copy */
 
 /* The kernel cannot write past the caches, so the longest streams are quicker through the slots. */
 static bool has_lendable_size(const Layout *layout) {
@@ -101,7 +101,7 @@ static bool all_near(const Endpoint *self, const RankSet *targets) {
     return true;
 }
 
-/* The loan */
+/* Offering a stream for single copy */
 
 bool lend(Endpoint *self, const Operation *op, Outflow *flow, Ticket ticket, Header *header) {
     bool spare = ticket.slot < self->geometry.slots / 2; /* a loan cannot be evicted, so loans must not fill the pool */

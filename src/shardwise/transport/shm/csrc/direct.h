@@ -12,11 +12,11 @@ int probe_peers(Endpoint *self, bool lends_to_near);
 bool is_worth_lending(const Operation *op);
 bool reads_nothing_it_writes(const Operation *op);
 
-/* Makes `header`, a stream's first frame, a loan of the whole stream, if it can. */
+/* Makes `header`, a stream's first frame, a single copy of the whole stream, if it can. */
 bool lend(Endpoint *self, const Operation *op, Outflow *flow, Ticket ticket, Header *header);
 void revoke_loan(const Endpoint *self, Outflow *flow);
 
-/* Copies the next part of a lent stream, up to `limit`. True once all of it is here. */
+/* Copies the next part of a single-copy stream, up to `limit`. True once all of it is here. */
 bool fetch(Endpoint *self, Operation *op, Inflow *flow, Header *header, int64_t limit);
 
 #endif

@@ -1,4 +1,4 @@
-/* Walking over the spans that meet bytes [start, stop) of a stream. */
+/* Walking over the spans that overlap bytes [start, stop) of a stream. */
 #ifndef SHARDWISE_WALK_H
 #define SHARDWISE_WALK_H
 
