@@ -114,3 +114,12 @@ def test_the_file_is_never_held_in_memory(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < path.stat().st_size / 50
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ["Привет, world", "日本語のテキスト, and more", "A smile 🙂🙂 and words"])
+def test_the_sample_that_tells_the_encoding_may_end_inside_a_character(text, encoding, tmp_path):
+    for shift in range(len(text) + 3):
+        texts = ["x" * shift + "y", *[text] * 300]
+        (tmp_path / "a.txt").write_bytes("\n".join(texts).encode(encoding))
+        assert blocks(TextFile(tmp_path / "a.txt")) == [texts]

@@ -3,22 +3,22 @@
 import codecs
 import itertools
 import json
+import math
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
+
+import charset_normalizer
 
 MAX_LINE_CHARACTERS = 10_000_000
 MAX_NESTING = 64
 _BLOCK_CHARACTERS = 32_000
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
-_MARKS = {  # UTF-32 comes first, since its mark begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+_BESIDES_UTF8 = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_WHOLE_UNITS = re.compile(rb"(....)*..[^\xd8-\xdb]{2}|", re.DOTALL)  # ends inside no character of UTF-16 or UTF-32
 _INVISIBLE = "\ufeff\x1a"  # a byte-order mark, also in the middle of joined files, and DOS's end-of-file mark
 
 Chat = list[dict[str, str]]
@@ -156,16 +156,12 @@ class TextFile(Corpus):
 
 
 def _encoding_of(path: Path) -> str:
+    """Almost any bytes are valid UTF-16, so without a byte-order mark a guess must be over a quarter ASCII."""
     with open(path, "rb") as file:
-        head = file.read(4096)
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: its ASCII characters have a zero byte, always on the same side.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 16:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+        head = next(_WHOLE_UNITS.finditer(file.read(4096)))[0]
+    guesses = charset_normalizer.from_bytes(head, cp_isolation=_BESIDES_UTF8, threshold=math.inf)
+    credible = (each.encoding for each in guesses if each.bom or sum(map(str.isascii, str(each))) > len(head) / 8)
+    return codecs.lookup(next(credible, "utf-8")).name
 
 
 def _parse(line: str) -> dict[str, Any]:
