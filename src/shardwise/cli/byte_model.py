@@ -24,11 +24,11 @@ class Attention(nn.Module):
         self.q, self.k, self.v, self.o = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, length, _ = x.shape
-        heads = (rows, length, WIDTH // HEAD_WIDTH, HEAD_WIDTH)
+        batch, length, _ = x.shape
+        heads = (batch, length, WIDTH // HEAD_WIDTH, HEAD_WIDTH)
         q, k, v = (project(x).view(heads).transpose(1, 2) for project in (self.q, self.k, self.v))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        return self.o(mixed.transpose(1, 2).reshape(rows, length, WIDTH))
+        return self.o(mixed.transpose(1, 2).reshape(batch, length, WIDTH))
 
 
 class Block(nn.Module):
@@ -58,7 +58,7 @@ class ByteTransformer(nn.Module):
             nn.init.normal_(table.weight, std=0.05)
 
     def forward(self, input_ids: Tensor, labels: Tensor | None = None) -> Output:
-        """Padding comes last in a row, so causal attention needs no mask to keep it from the real tokens."""
+        """Padding comes last in a sequence, so causal attention needs no mask to keep it from the real tokens."""
         x = self.tokens(input_ids) + self.positions(torch.arange(input_ids.shape[1], device=input_ids.device))
         for block in self.blocks:
             x = block(x)

@@ -24,7 +24,7 @@ def one_line(message: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def exit_if_cut_short(outcome: "Outcome", *, name_rank: bool) -> None:
+def exit_on_failure(outcome: "Outcome", *, name_rank: bool) -> None:
     """Exits with the job's first failure, if it has one. Without `name_rank`, a rank's own message stands alone."""
     cause = outcome.cause
     if outcome.signal is not None and not (cause and cause.deliberate):

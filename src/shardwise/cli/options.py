@@ -28,8 +28,8 @@ SeqLen = Annotated[int | None, typer.Option(min=2, metavar="N", help="The most t
 Seed = Annotated[
     int | None, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Decides new weights, batches and dropout.")
 ]
-Microbatches = Annotated[int | None, typer.Option(min=1, metavar="N", help="The parts that a batch is run in.")]
-ScheduleName = Annotated[str, typer.Option(metavar="NAME", help="The order of a pipeline's work.")]
+Microbatches = Annotated[int | None, typer.Option(min=1, metavar="N", help="Microbatches that a batch is split into.")]
+ScheduleName = Annotated[str, typer.Option(metavar="NAME", help="The pipeline schedule.")]
 MESH_HELP = f"The axes and their sizes, such as dp=2,tp=2. The axes are {', '.join(AXES)}."
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.messages import exit_if_cut_short
+from shardwise.cli.messages import exit_on_failure
 from shardwise.runtime import world
 from shardwise.runtime.launcher import job, launching
 
@@ -26,4 +26,4 @@ def run(
     if not Path(script).is_file():
         raise ValueError(f"There is no script {script}. Give the path of a Python file.")
     task = functools.partial(launching.run_script, script, arguments or [])
-    exit_if_cut_short(job.run_job(task, ranks or launching.default_ranks(), timeout=timeout), name_rank=True)
+    exit_on_failure(job.run_job(task, ranks or launching.default_ranks(), timeout=timeout), name_rank=True)

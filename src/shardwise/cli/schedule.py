@@ -23,7 +23,7 @@ def schedule(
     ] = None,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the timeline as a picture.")] = None,
 ) -> None:
-    """Draw a pipeline schedule, with its idle share and peak live microbatches."""
+    """Draw a pipeline schedule, with its bubble (idle share) and peak live microbatches."""
     made = make_schedule(name, ranks, microbatches, stages_per_rank)
     if svg is not None:
         svg.write_text(drawing.svg(made), encoding="utf-8")

@@ -76,6 +76,8 @@ class Pretrained(Source):
     lr = 5e-5
 
     def __init__(self, name: str) -> None:
+        from shardwise.training.models.huggingface import slow_imports
+
         if importlib.util.find_spec("transformers") is None:
             raise ValueError(_NEEDS_EXTRA)
         self.name = name
@@ -87,11 +89,7 @@ class Pretrained(Source):
             raise ValueError(f"The config.json of {name} is not a transformers config with a model_type.") from None
         limits = [config.get(key) for key in ("max_position_embeddings", "n_positions")]
         self.max_length = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-        self.modules = (
-            "transformers.models.auto.modeling_auto",
-            "transformers.models.auto.tokenization_auto",
-            *([f"transformers.models.{family}.modeling_{family}"] if str(family).isidentifier() else []),
-        )
+        self.modules = slow_imports(str(family))
 
     def build(self, length: int, dropout: float | None, axes: Collection[str], *, whole: bool) -> Built:
         transformers = _transformers()
@@ -154,6 +152,8 @@ def open_source(name: str | None) -> Source:
 
 
 def _config_file(name: str) -> Path:
+    from shardwise.training.pretrained.files import download
+
     if Path(name).is_dir():
         if not (Path(name) / "config.json").is_file():
             raise ValueError(
@@ -162,20 +162,8 @@ def _config_file(name: str) -> Path:
         return Path(name) / "config.json"
     if Path(name).exists():
         raise ValueError(f"MODEL is a Hugging Face name or folder, but {name} is a file. Give data with --data.")
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
-        raise ValueError(f"There is no model folder {name}. Give a folder, or a name such as distilbert/distilgpt2.")
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise ValueError(_NEEDS_EXTRA) from None
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    try:
-        return Path(hf_hub_download(name, "config.json"))
-    except Exception as error:  # the hub's client has many kinds
-        raise ValueError(
-            f"Cannot find the model {name}: there is no such folder, and the Hugging Face hub did not give it "
-            f"({type(error).__name__}). Check the name, the connection, and your login if the model is gated."
-        ) from None
+    return download(name, "config.json")
 
 
 def _transformers() -> Any:

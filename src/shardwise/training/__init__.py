@@ -1,7 +1,8 @@
 """Training on a mesh: `parallelize` and the model that it returns, checkpoints, and `check`."""
 
 from shardwise.training.check import check
-from shardwise.training.checkpoints import load, save
+from shardwise.training.checkpoints.load import load
+from shardwise.training.checkpoints.save import save
 from shardwise.training.parallelize import parallelize
 
 __all__ = ["check", "load", "parallelize", "save"]

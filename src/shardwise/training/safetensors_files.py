@@ -1,7 +1,8 @@
 """Reads and writes safetensors files, a tensor at a time.
 
-The safetensors package maps a file to read it, so that its pages count towards the rank's memory, and it wants all of a
-file's tensors at once to write it. Neither will do where no rank may hold the whole model.
+The safetensors package (0.8) will not do where no rank may hold the whole model. It wants all of a file's tensors at
+once to write it. To read, it maps the file, whose pages then count towards the rank's memory, or with `backend="pread"`
+loads the whole tensor for any slice: an eighth of the rows or columns of 256 MiB peaks at 288 MiB, against 40 MiB here.
 """
 
 import hashlib
@@ -73,7 +74,7 @@ class Stored(NamedTuple):
             for part in out.split(_READ_BYTES // row_bytes):
                 buffer = part if direct else torch.empty(len(part), *self.shape[1:], dtype=self.dtype, device="cpu")
                 if file.readinto(_bytes_of(buffer)) != buffer.nbytes:
-                    raise CheckpointError(f"{self.path} has been cut short.")
+                    raise CheckpointError(f"{self.path} is truncated.")
                 if not direct:
                     part.copy_(buffer[(slice(None), *box[1:])])
 

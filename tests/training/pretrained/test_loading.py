@@ -174,7 +174,7 @@ def test_a_model_that_is_not_transformers(tmp_path):
 def test_mistakes(tmp_path):
     plain = models.build("llama")
     model = on_meta(type(plain), plain.config)
-    assert "There is no folder" in refusal(model, tmp_path / "nowhere")
+    assert "There is no model folder" in refusal(model, tmp_path / "nowhere")
     assert "has no model.safetensors" in refusal(model, tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../model.safetensors"}}')
     assert "leaves its folder" in refusal(model, tmp_path)

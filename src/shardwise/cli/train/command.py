@@ -11,7 +11,7 @@ import typer
 from shardwise._torch import OPTIMIZER_IMPORTS
 from shardwise.cli import options
 from shardwise.cli.data.documents import open_corpus
-from shardwise.cli.messages import exit_if_cut_short
+from shardwise.cli.messages import exit_on_failure
 from shardwise.cli.sources import open_source
 from shardwise.cli.train.loop import Training
 from shardwise.cli.train.run_folder import RunFolder, Settings
@@ -35,7 +35,7 @@ def train(
     clip: Annotated[float | None, typer.Option(min=0, metavar="X", help="Clip the gradient to this norm.")] = None,
     microbatches: options.Microbatches = None,
     schedule: options.ScheduleName = "1f1b",
-    recompute: Annotated[bool, typer.Option("--recompute", help="Recompute activations, to save memory.")] = False,
+    recompute: Annotated[bool, typer.Option("--recompute", help="Activation checkpointing, to save memory.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="For the checkpoint and the finished model.")] = None,
     save_every: Annotated[int | None, typer.Option(min=1, metavar="N", help="Steps between checkpoints.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, on any mesh.")] = False,
@@ -87,7 +87,7 @@ def _start(training: Training, ranks: int) -> None:
         return
     # A step and a checkpoint take as long as they take; a second Ctrl-C ends them.
     preload = (*training.source.modules, "shardwise.cli.train.loop", "shardwise.training", OPTIMIZER_IMPORTS)
-    exit_if_cut_short(job.run_job(training, ranks, preload=preload, saving_seconds=math.inf), name_rank=False)
+    exit_on_failure(job.run_job(training, ranks, preload=preload, saving_seconds=math.inf), name_rank=False)
 
 
 def _mesh_sizes(spec: str | None) -> dict[str, int]:

@@ -3,47 +3,47 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from shardwise.errors import CheckpointError
 from shardwise.runtime.world import current
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.checkpoints.manifest import Manifest
-from shardwise.training.checkpoints.shards import Incoming, Outgoing
+from shardwise.training.checkpoints.shards import ReadPlan, WritePlan
 from shardwise.training.checkpoints.values import decode, encode
 from shardwise.training.state import STATE_ATTRIBUTE, Entry, list_entries, state_of
 from shardwise.transport.group import Group
 
 
-class Holdings(NamedTuple):
+class ModelState(NamedTuple):
     model: nn.Module
     group: Group | None  # the ranks that save and load together; None for a plain model, which is this rank's alone
     entries: list[Entry]
-    stage: int = 0  # this rank's place on the pp axis
-    leads: bool = True  # whether it is the first rank there, which writes what all of them hold whole
+    stage: int = 0  # this rank's index on the pp axis
+    leads: bool = True  # whether it is the first rank there, which writes the tensors that are not DTensors
 
-    def counts(self, entry: Entry) -> bool:
+    def owns(self, entry: Entry) -> bool:
         """Whether this stage's copy is the one that is saved."""
         return entry.holders[0] == self.stage
 
-    def store(self, outgoing: Outgoing) -> Manifest:
-        """Adds this stage's tensors to `outgoing`, and gives its part of the manifest."""
+    def store(self, writes: WritePlan) -> Manifest:
+        """Adds this stage's tensors to `writes`, and gives its part of the manifest."""
         keys: dict[str, str] = {}
         states = {}
         for entry in self.entries:
-            if entry.saved and self.counts(entry):
+            if entry.saved and self.owns(entry):
                 key = f"model/{entry.names[0]}"
-                outgoing.add(key, getattr(*entry.slots[0]), self.leads)
+                writes.add(key, getattr(*entry.slots[0]), self.leads)
                 keys |= dict.fromkeys(entry.names, key)
         for name, module in self._modules_with_state().items():
             inside = (entry for entry in self.entries if entry.names[0].startswith(name and f"{name}."))
             if next((entry.holders[0] for entry in inside), 0) == self.stage:
                 states[name] = encode(
-                    module.get_extra_state(), f"modules/{name}", lambda key, each: outgoing.add(key, each, self.leads)
+                    module.get_extra_state(), f"modules/{name}", lambda key, each: writes.add(key, each, self.leads)
                 )
         return {"model": keys, "modules": states if self.leads else {}}
 
-    def plan(self, manifest: Manifest, incoming: Incoming) -> Callable[[], None]:
+    def plan(self, manifest: Manifest, reads: ReadPlan) -> Callable[[], None]:
         """Plans the reads of the model's tensors, and gives what is left to do after them."""
         keys, saved = manifest["model"], [entry for entry in self.entries if entry.saved]
         modules = self._modules_with_state()
@@ -58,8 +58,8 @@ class Holdings(NamedTuple):
             if tensor is not None and tensor.is_meta:
                 raise ValueError(f"{entry.names[0]} is on the meta device. Give the model memory, as with to_empty().")
             if tensor is not None:
-                incoming.plan(keys[entry.names[0]], tensor, entry.names[0])
-        states = decode([manifest["modules"][name] for name in modules], incoming.plan_new)
+                reads.plan(keys[entry.names[0]], tensor, entry.names[0])
+        states = decode([manifest["modules"][name] for name in modules], reads.plan_new)
 
         def finish() -> None:
             for module, state in zip(modules.values(), states, strict=True):
@@ -72,18 +72,17 @@ class Holdings(NamedTuple):
         return {name: each for name, each in modules if type(each).get_extra_state is not nn.Module.get_extra_state}
 
 
-def holdings_of(model: nn.Module) -> Holdings:
+def model_state_of(model: nn.Module) -> ModelState:
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}. The folder comes first.")
     if STATE_ATTRIBUTE in vars(model):
         state = state_of(model)
-        return Holdings(model, state.everyone, state.entries, state.pipeline.index, state.compute.index == 0)
+        return ModelState(model, state.everyone, state.entries, state.pipeline.index, state.compute.index == 0)
     entries = list_entries(model)
-    tensors: list[Tensor | None] = [entry.tensor for entry in entries]
-    if not any(isinstance(tensor, DTensor) for tensor in tensors):
-        return Holdings(model, None, entries)
+    if not any(isinstance(entry.tensor, DTensor) for entry in entries):
+        return ModelState(model, None, entries)
     everyone = current().everyone  # the model was sharded by hand
-    return Holdings(model, everyone, entries, leads=everyone.index == 0)
+    return ModelState(model, everyone, entries, leads=everyone.index == 0)
 
 
 def _check_names(wanted: Iterable[str], saved: dict[str, Any], kind: str) -> None:

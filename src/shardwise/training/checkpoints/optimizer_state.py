@@ -1,4 +1,4 @@
-"""An optimizer's state and settings, by parameter name. Places in its groups would change with the stages."""
+"""An optimizer's state and settings, by parameter name. Indices in its groups would change with the stages."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from shardwise.errors import CheckpointError
 from shardwise.training.checkpoints.manifest import Manifest
-from shardwise.training.checkpoints.model_state import Holdings
-from shardwise.training.checkpoints.shards import Incoming, Outgoing
+from shardwise.training.checkpoints.model_state import ModelState
+from shardwise.training.checkpoints.shards import ReadPlan, WritePlan
 from shardwise.training.checkpoints.values import decode, encode, scalar
 from shardwise.training.state import Entry
 
@@ -31,17 +31,17 @@ def listed(optimizers: Optimizers) -> list[Optimizer | None]:
     return found
 
 
-def store_optimizer(optimizer: Optimizer, number: int, holdings: Holdings, outgoing: Outgoing) -> Manifest:
-    """Adds this stage's state to `outgoing`, and gives its part of the optimizer's record."""
+def store_optimizer(optimizer: Optimizer, number: int, model: ModelState, writes: WritePlan) -> Manifest:
+    """Adds this stage's state to `writes`, and gives its part of the optimizer's record."""
     groups, states = [], {}
-    for index, (group, members) in enumerate(zip(optimizer.param_groups, _members(optimizer, holdings), strict=True)):
-        counted = {entry.names[0]: parameter for entry, parameter in members if holdings.counts(entry)}
+    for index, (group, members) in enumerate(zip(optimizer.param_groups, _members(optimizer, model), strict=True)):
+        owned = {entry.names[0]: parameter for entry, parameter in members if model.owns(entry)}
         settings = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
         settings = encode(settings, f"param_groups/{index}", scalar)
-        groups.append({"index": index, "settings": settings, "parameters": list(counted)})
-        for name, parameter in counted.items():
+        groups.append({"index": index, "settings": settings, "parameters": list(owned)})
+        for name, parameter in owned.items():
             if state := optimizer.state.get(parameter):
-                store = functools.partial(outgoing.add_small, leads=holdings.leads)
+                store = functools.partial(writes.add_small, leads=model.leads)
                 states[name] = encode(state, f"optimizer{number}/{name}", store)
     return {"class": type(optimizer).__name__, "groups": groups, "state": states}
 
@@ -57,7 +57,7 @@ def merged_optimizer(stages: Iterable[Manifest | None]) -> Manifest | None:
 
 
 def plan_optimizer(
-    optimizer: Optimizer, number: int, holdings: Holdings, manifest: Manifest, incoming: Incoming
+    optimizer: Optimizer, number: int, model: ModelState, manifest: Manifest, reads: ReadPlan
 ) -> Callable[[], None]:
     """Plans the reads of the optimizer's state, and gives the function that puts it in place after them."""
     saved = manifest["optimizers"][number] if number < len(manifest["optimizers"]) else None
@@ -76,7 +76,7 @@ def plan_optimizer(
 
     saved_groups = {name: group for group in saved["groups"] for name in group["parameters"]}
     states, settings = {}, []
-    for index, (group, members) in enumerate(zip(optimizer.param_groups, _members(optimizer, holdings), strict=True)):
+    for index, (group, members) in enumerate(zip(optimizer.param_groups, _members(optimizer, model), strict=True)):
         sources = {}
         for entry, parameter in members:
             name = saved_name(entry)
@@ -84,10 +84,10 @@ def plan_optimizer(
                 sources[name] = saved_groups[name]
             elif parameter.requires_grad:
                 raise CheckpointError(f"the saved optimizer did not have {name}. Make the optimizer as it was.")
-            saved_dtype = incoming.like(f"model/{name}").dtype
-            states[parameter] = _planned_state(saved["state"].get(name, {}), parameter, saved_dtype, group, incoming)
+            saved_dtype = reads.like(f"model/{name}").dtype
+            states[parameter] = _planned_state(saved["state"].get(name, {}), parameter, saved_dtype, group, reads)
         settings.append(_settings(sources, [each for each in saved["groups"] if each["index"] == index]))
-    for entry in holdings.entries:
+    for entry in model.entries:
         if entry.is_parameter and entry.held and entry.tensor not in states and saved_name(entry) in saved["state"]:
             raise CheckpointError(f"it has optimizer state for {entry.names[0]}, which this optimizer does not have.")
 
@@ -102,8 +102,8 @@ def plan_optimizer(
     return finish
 
 
-def _members(optimizer: Optimizer, holdings: Holdings) -> list[list[tuple[Entry, Tensor]]]:
-    entries = {id(entry.tensor): entry for entry in holdings.entries if entry.held and entry.is_parameter}
+def _members(optimizer: Optimizer, model: ModelState) -> list[list[tuple[Entry, Tensor]]]:
+    entries = {id(entry.tensor): entry for entry in model.entries if entry.held and entry.is_parameter}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if id(parameter) not in entries:
@@ -127,7 +127,7 @@ def _settings(sources: dict[str, Manifest], at_same_index: list[Manifest]) -> di
 
 
 def _planned_state(
-    data: Any, parameter: Tensor, saved_dtype: torch.dtype, group: dict[str, Any], incoming: Incoming
+    data: Any, parameter: Tensor, saved_dtype: torch.dtype, group: dict[str, Any], reads: ReadPlan
 ) -> dict[Any, Any]:
     """State is laid out as optimizers make it: like the parameter, or by `new_zeros` if it has another shape."""
 
@@ -137,7 +137,7 @@ def _planned_state(
             return torch.empty_like(parameter, dtype=dtype)
         return parameter.new_empty(like.shape, dtype=dtype)
 
-    state = decode(data, lambda key: incoming.plan(key, made_like(incoming.like(key)), key))
+    state = decode(data, lambda key: reads.plan(key, made_like(reads.like(key)), key))
     for key, value in state.items():
         if not isinstance(value, Tensor) or value.ndim or value.is_complex():
             continue

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 
-def generator_states() -> dict[str, Any]:
+def rng_states() -> dict[str, Any]:
     version, words, gaussian = random.getstate()
     states: dict[str, Any] = {
         "torch": torch.get_rng_state(),
@@ -30,7 +30,7 @@ def fingerprint(state: Tensor) -> str:
     return f"random/{hashlib.sha256(state.numpy().tobytes()).hexdigest()[:16]}"
 
 
-def restore_generators(states: Mapping[str, Any]) -> None:
+def set_rng_states(states: Mapping[str, Any]) -> None:
     version, words, gaussian = states["python"]
     random.setstate((version, tuple(words.tolist()), gaussian))
     if "numpy" in states and _numpy_has_its_default():

@@ -1,4 +1,4 @@
-"""Stores a tensor as boxes, each written by one rank, and fills any shard from the boxes that overlap it."""
+"""Resharding: a tensor is stored as boxes, each written by one rank, and a shard is read from those that overlap it."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ from shardwise.training.gradients import takes_turn
 from shardwise.training.safetensors_files import Stored, check_storable, list_tensors
 
 
-class Outgoing:
+class WritePlan:
     """The boxes that this rank will write, and their records for the manifest."""
 
     def __init__(self, file: int) -> None:
@@ -28,7 +28,7 @@ class Outgoing:
         self._turn = 0
 
     def add(self, key: str, tensor: Tensor, leads: bool) -> Any:
-        """Gives the tag for `tensor`. Ranks that hold a shard take turns; a plain tensor is written if `leads`."""
+        """Gives the tag for `tensor`. The replicas of a shard take turns; a plain tensor is written if `leads`."""
         if tensor.is_meta or tensor.layout != torch.strided:
             raise ValueError(f"{key} is {'on the meta device' if tensor.is_meta else 'sparse'}, so it cannot be saved.")
         if key in self.records:
@@ -38,12 +38,12 @@ class Outgoing:
             tensor = finished(tensor)
             leads = not tensor._layout.outside and takes_turn(tensor._layout, self._turn)
             self._turn += 1
-        shards = []
+        boxes = []
         for box, place in _boxes(tensor) if leads else ():
             start = [side.start for side in box]
-            self.boxes[_box_name(key, start)] = _real(_shard(tensor).resolve_conj()[place])
-            shards.append([self._file, start, [side.stop - side.start for side in box]])
-        self.records[key] = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape), "boxes": shards}
+            self.boxes[_box_name(key, start)] = _real(_local(tensor).resolve_conj()[place])
+            boxes.append([self._file, start, [side.stop - side.start for side in box]])
+        self.records[key] = {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape), "boxes": boxes}
         return {"$tensor": key}
 
     def add_small(self, key: str, tensor: Tensor, leads: bool) -> Any:
@@ -68,7 +68,7 @@ def merged_records(ranks: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-class Incoming:
+class ReadPlan:
     """Plans the reads that fill tensors, and then makes them. Planning finds all that is wrong, and changes nothing."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
@@ -93,7 +93,7 @@ class Incoming:
         if (like.is_floating_point(), like.is_complex()) != (target.is_floating_point(), target.is_complex()):
             raise CheckpointError(f"{name} has dtype {like.dtype} in the checkpoint, but {target.dtype} here.")
         for wanted, place in _boxes(target):
-            out, filled = _shard(target)[place], 0
+            out, filled = _local(target)[place], 0
             for file, start, lengths in self._records[key]["boxes"]:
                 held = [slice(first, first + length) for first, length in zip(start, lengths, strict=True)]
                 common = [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, held, strict=True)]
@@ -131,7 +131,7 @@ def _boxes(tensor: Tensor) -> list[Box]:
     return [(whole, whole)] if tensor.numel() else []
 
 
-def _shard(tensor: Tensor) -> Tensor:
+def _local(tensor: Tensor) -> Tensor:
     return (tensor._local if isinstance(tensor, DTensor) else tensor).detach()
 
 

@@ -1,4 +1,4 @@
-"""What loading and exporting know of transformers and peft: how files name weights, and how new ones start.
+"""All that loading and exporting know of transformers and peft, and the only module that uses their private names.
 
 Names are translated by transformers' own tables. A model that has no transformers model in it never imports that.
 """
@@ -6,25 +6,22 @@ Names are translated by transformers' own tables. A model that has no transforme
 import copy
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.errors import CheckpointError
 from shardwise.training.safetensors_files import Stored
-from shardwise.training.state import Entry
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _ADAPTER = r"(^|\.)lora_"
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
-_INITIALISERS = ("reset_parameters", "reset_buffers", "init_weights")  # the usual names in other models
-_SEED = 0
 
 
 class Converted(NamedTuple):
-    """A weight that is computed from stored ones, as when experts are stacked. It is made whole, and then cut."""
+    """A weight that is computed from stored ones, as when experts are stacked. It is made whole, then sharded."""
 
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
@@ -36,6 +33,12 @@ Source = Stored | Converted
 def is_transformers_model(module: nn.Module) -> bool:
     # The class is asked, since peft's wrappers hand on their model's attributes.
     return hasattr(type(module), "base_model_prefix") and hasattr(type(module), "_init_weights")
+
+
+def slow_imports(model_type: str) -> tuple[str, ...]:
+    """The modules that building a model of this type, and its tokenizer, will import."""
+    own = [f"{model_type}.modeling_{model_type}"] if model_type.isidentifier() else []
+    return tuple(f"transformers.models.{name}" for name in ("auto.modeling_auto", "auto.tokenization_auto", *own))
 
 
 def _core(model: nn.Module) -> tuple[str, Any]:
@@ -123,65 +126,8 @@ def forget_tie(model: nn.Module, name: str) -> None:
     getattr(core, "all_tied_weights_keys", {}).pop(name.removeprefix(prefix), None)
 
 
-@torch.no_grad()
-def initial_values(model: nn.Module, entries: Sequence[Entry], wanted: Sequence[Entry]) -> dict[Entry, Tensor]:
-    """What the model's own initialisation gives `wanted`, from a fixed seed, so that all ranks of all meshes agree.
-
-    It runs on a twin of the model in which only `wanted` have memory.
-    """
-    if not wanted:
-        return {}
-    twins: dict[int, Any] = {}
-    for entry in entries:
-        twin = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
-        twins[id(getattr(*entry.slots[0]))] = nn.Parameter(twin, False) if entry.is_parameter else twin
-    for entry in wanted:
-        blank = _blank(entry)
-        twins[id(getattr(*entry.slots[0]))] = nn.Parameter(blank, False) if entry.is_parameter else blank
-    twin_model = copy.deepcopy(model, twins)
-    paths = {
-        ".".join(name.split(".")[:depth])
-        for entry in wanted
-        for name in entry.names
-        for depth in range(name.count(".") + 1)
-    }
-    with torch.random.fork_rng([]), torch.device("cpu"):
-        torch.default_generator.manual_seed(_SEED)
-        _initialise("", twin_model, None, paths)
-    values = {entry: functools.reduce(getattr, entry.names[0].split("."), twin_model) for entry in wanted}
-    for entry, value in values.items():
-        if not isinstance(value, Tensor) or value.is_meta or _has_blanks(value):
-            raise CheckpointError(
-                f"{entry.names[0]} is on the meta device and not among the weights, and nothing in the model sets it. "
-                "Give its module a reset_parameters() that does, or give it real values before sw.parallelize."
-            )
-    return values  # type: ignore[return-value]
-
-
-def _blank(entry: Entry) -> Tensor:
-    """Holds a value that no initialisation would leave: NaN, or else bytes of 0x55."""
-    blank = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-    if blank.is_floating_point() or blank.is_complex():
-        return blank.fill_(torch.nan)
-    blank.view(-1).view(torch.uint8).fill_(0x55)
-    return blank
-
-
-def _has_blanks(value: Tensor) -> bool:
-    if value.is_floating_point() or value.is_complex():
-        return bool(value.isnan().any())
-    return bool(value.numel() and (value.contiguous().view(-1).view(torch.uint8) == 0x55).all())
-
-
-def _initialise(path: str, module: Any, owner: Any, paths: set[str]) -> None:
-    """Children come first, since a parent may overrule them. `owner` is the transformers model that `module` is in."""
-    owner = module if is_transformers_model(module) else owner
-    for key, child in module.named_children():
-        if (inner := f"{path}.{key}" if path else key) in paths:
-            _initialise(inner, child, owner, paths)
-    for method in _INITIALISERS if owner is None else ():
-        if hasattr(type(module), method):
-            getattr(module, method)()
+def init_weights(module: Any, owner: Any) -> None:
+    """Initialises `module` as `owner`, the transformers model that it is in, and then peft would."""
     if owner is not None:
         owner._init_weights(module)
     if hasattr(type(module), "reset_lora_parameters"):
@@ -231,3 +177,19 @@ def adapter_names(model: nn.Module, likes: Mapping[str, Tensor]) -> set[str] | N
 def _names_by_identity(renamed: Mapping[str, Tensor], likes: Mapping[str, Tensor]) -> dict[str, str]:
     names = {id(like): name for name, like in likes.items()}
     return {key: names[id(like)] for key, like in renamed.items() if id(like) in names}
+
+
+def save_config(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    config = copy.deepcopy(getattr(model, "config", None))
+    if config is None or not hasattr(config, "save_pretrained"):
+        return
+    config.dtype = dtype
+    if is_transformers_model(model):
+        config.architectures = [type(model).__name__]
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+        if getattr(model, "_auto_class", None) is not None:  # its code came with it, and must go with it
+            from transformers.dynamic_module_utils import custom_object_save
+
+            custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)

@@ -1,12 +1,9 @@
-"""Reads each rank's own slices of a model's weights from safetensors files."""
+"""Reads each rank's own shards of a model's weights from safetensors files."""
 
 import dataclasses
-import json
-import re
 import warnings
 from collections.abc import Iterable
 from os import PathLike
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +11,11 @@ from torch import Tensor, nn
 from shardwise.errors import CheckpointError
 from shardwise.tensor.layout import Layout
 from shardwise.training.models import huggingface
+from shardwise.training.pretrained.files import weight_files
+from shardwise.training.pretrained.initial_values import initial_values
 from shardwise.training.safetensors_files import Stored, list_tensors
 from shardwise.training.state import Entry
 
-WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-_NO_WEIGHTS = (
-    f"has no {WEIGHTS_FILE} and no {INDEX_FILE}. Convert older weights with from_pretrained and save_pretrained, "
-    "and open what sw.save wrote with sw.load."
-)
 _COMPARED_ROWS = 16
 
 
@@ -32,7 +25,7 @@ class Reader:
     def __init__(self, model: nn.Module, entries: list[Entry], weights: str | PathLike[str]) -> None:
         if not isinstance(weights, str | PathLike):
             raise TypeError(f"weights must be a folder or a hub name, not {type(weights).__name__}.")
-        stored = {name: each for path in _files(weights) for name, each in list_tensors(path).items()}
+        stored = {name: each for path in weight_files(weights) for name, each in list_tensors(path).items()}
         names = {name: entry.shape for entry in entries if entry.saved for name in entry.names}
         found, unused = huggingface.match(model, names, stored)
         for name, source in found.items():
@@ -47,7 +40,7 @@ class Reader:
             raise CheckpointError(f"{weights} lacks {_listed(needed)}.{instead} Check that it is for this model.")
         absent = [entry for entry in entries if found.keys().isdisjoint(entry.names)]
         self._kept = {entry for entry in absent if not getattr(*entry.slots[0]).is_meta}
-        self._made = huggingface.initial_values(model, entries, [entry for entry in absent if entry not in self._kept])
+        self._made = initial_values(model, entries, [entry for entry in absent if entry not in self._kept])
         _untie_differing(model, entries, found)
         self._sources = {entry: found[name] for entry in entries for name in reversed(entry.names) if name in found}
         if new := [entry.names[0] for entry in missing if not huggingface.is_expected_missing(model, entry.names[0])]:
@@ -74,57 +67,6 @@ class Reader:
             else:
                 shard[place] = source[box]
         return shard
-
-
-def _files(weights: str | PathLike[str]) -> list[Path]:
-    place = Path(weights).expanduser()
-    if place.is_file():
-        return [place]
-    if (place / WEIGHTS_FILE).is_file():
-        return [place / WEIGHTS_FILE]
-    if (place / INDEX_FILE).is_file():
-        return [place / name for name in _shards(place / INDEX_FILE)]
-    if place.is_dir():
-        others = list(place.glob("*.safetensors"))
-        if len(others) == 1:
-            return others
-        raise CheckpointError(f"The folder {weights} {_NO_WEIGHTS}")
-    if not isinstance(weights, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", weights):
-        raise CheckpointError(f"There is no folder {weights}. Give a folder, or a name like distilbert/distilgpt2.")
-    return _downloaded(weights)
-
-
-def _shards(index: Path) -> list[str]:
-    try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise CheckpointError(f"{index} is damaged: it has no weight_map of file names.") from None
-    if outside:
-        raise CheckpointError(f"{index} names {outside[0]}, a path that leaves its folder.")
-    return names
-
-
-def _downloaded(name: str) -> list[Path]:
-    try:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-    except ImportError:
-        raise CheckpointError(
-            f"There is no folder {name}. To read it from the Hugging Face hub, run: pip install 'shardwise[hf]'"
-        ) from None
-    try:
-        try:
-            return [Path(hf_hub_download(name, WEIGHTS_FILE))]
-        except EntryNotFoundError:
-            return [Path(hf_hub_download(name, each)) for each in _shards(Path(hf_hub_download(name, INDEX_FILE)))]
-    except CheckpointError:
-        raise
-    except Exception as error:  # the hub's client has many kinds
-        raise CheckpointError(
-            f"There is no folder {name}, and the Hugging Face hub gave no safetensors weights by that name "
-            f"({type(error).__name__}). Check the name, the connection, and your login if the model is gated."
-        ) from error
 
 
 def _untie_differing(model: nn.Module, entries: list[Entry], found: dict[str, huggingface.Source]) -> None:

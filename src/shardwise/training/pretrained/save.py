@@ -1,6 +1,5 @@
 """Gives a model's weights back whole: in memory, or as a folder that `from_pretrained` opens."""
 
-import copy
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -14,7 +13,7 @@ from torch import Tensor
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.agreement import together
 from shardwise.training.models import huggingface
-from shardwise.training.pretrained.load import INDEX_FILE, WEIGHTS_FILE
+from shardwise.training.pretrained.files import INDEX_FILE, WEIGHTS_FILE
 from shardwise.training.safetensors_files import check_storable, in_file_order, write_tensors
 from shardwise.training.state import Entry, State
 
@@ -24,7 +23,7 @@ _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 
 @torch.no_grad()
 def full_state_dict(state: State) -> dict[str, Tensor]:
-    """Plain CPU tensors under the original names, on every rank."""
+    """Gives every rank the whole model's state dict, as plain CPU tensors. Every rank must call it."""
     found: dict[str, Tensor] = {}
     for entry in state.entries:
         if entry.saved:
@@ -34,7 +33,14 @@ def full_state_dict(state: State) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size: int | str = "50GB") -> None:
-    """Writes a folder that `from_pretrained` opens. The first rank writes, and holds one whole tensor at a time."""
+    """Writes a folder that `from_pretrained` opens: safetensors weights and the config, or a peft model's adapters.
+
+    Every rank must call it. The first one writes, and holds one whole tensor at a time.
+
+    Args:
+        folder: Where the model goes. Earlier weights there stay until the new ones are all on disk.
+        max_shard_size: The size above which the weights are split into several files, in bytes or such as "5GB".
+    """
     model, folder, first = state.model, Path(folder), state.everyone.index == 0
     doing, limit = f"save the model to {folder}", _byte_count(max_shard_size)
     entries = {name: entry for entry in state.entries if entry.saved for name in entry.names}
@@ -56,13 +62,14 @@ def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size
                 ready = exports[key].convert({name: _whole(state, entries[name]) for name in exports[key].names})
             yield ready.pop(key)
 
-    shards, tensors = _shards(stored, limit), gathered()
+    files, tensors = _split_into_files(stored, limit), gathered()
+    dtype = next((entry.dtype for entry in state.entries if entry.dtype.is_floating_point), None)
 
     def write() -> None:
         try:
             if first:
-                _write_weights(folder, shards, tensors)
-                _write_config(folder, state)
+                _write_weights(folder, files, tensors)
+                huggingface.save_config(model, folder, dtype)
         finally:
             for _ in tensors:  # even after a failure, since the other ranks are gathering too
                 pass
@@ -88,30 +95,29 @@ def _byte_count(size: int | str) -> float:
     return float(parts[1]) * _UNITS[parts[2] or ""]
 
 
-def _shards(likes: Mapping[str, Tensor], limit: float) -> dict[str, dict[str, Tensor]]:
-    shards: list[dict[str, Tensor]] = [{}]
+def _split_into_files(likes: Mapping[str, Tensor], limit: float) -> dict[str, dict[str, Tensor]]:
+    files: list[dict[str, Tensor]] = [{}]
     size = 0
     for key, like in likes.items():
-        if shards[-1] and size + like.nbytes > limit:
-            shards.append({})
+        if files[-1] and size + like.nbytes > limit:
+            files.append({})
             size = 0
-        shards[-1][key] = like
+        files[-1][key] = like
         size += like.nbytes
-    if len(shards) == 1:
-        return {WEIGHTS_FILE: shards[0]}
-    return {f"model-{place:05}-of-{len(shards):05}.safetensors": shard for place, shard in enumerate(shards, 1)}
+    if len(files) == 1:
+        return {WEIGHTS_FILE: files[0]}
+    return {f"model-{place:05}-of-{len(files):05}.safetensors": file for place, file in enumerate(files, 1)}
 
 
-def _write_weights(folder: Path, shards: Mapping[str, Mapping[str, Tensor]], tensors: Iterator[Tensor]) -> None:
-    """The earlier weights stay until the new ones are all on disk."""
+def _write_weights(folder: Path, files: Mapping[str, Mapping[str, Tensor]], tensors: Iterator[Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    drafts = {name: folder / f"{name}.partial" for name in shards}
+    drafts = {name: folder / f"{name}.partial" for name in files}
     try:
-        for name, shard in shards.items():
-            write_tensors(drafts[name], shard, (next(tensors) for _ in shard))
-        if len(shards) > 1:
-            size = sum(like.nbytes for shard in shards.values() for like in shard.values())
-            places = {key: name for name, shard in shards.items() for key in shard}
+        for name, file in files.items():
+            write_tensors(drafts[name], file, (next(tensors) for _ in file))
+        if len(files) > 1:
+            size = sum(like.nbytes for file in files.values() for like in file.values())
+            places = {key: name for name, file in files.items() for key in file}
             drafts[INDEX_FILE] = folder / f"{INDEX_FILE}.partial"
             drafts[INDEX_FILE].write_text(
                 json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
@@ -124,20 +130,3 @@ def _write_weights(folder: Path, shards: Mapping[str, Mapping[str, Tensor]], ten
     for path in folder.iterdir():
         if _OWN_FILE.fullmatch(path.name) and path.name not in drafts:
             path.unlink()
-
-
-def _write_config(folder: Path, state: State) -> None:
-    model: Any = state.model
-    config = copy.deepcopy(getattr(model, "config", None))
-    if config is None or not hasattr(config, "save_pretrained"):
-        return
-    config.dtype = next((entry.dtype for entry in state.entries if entry.dtype.is_floating_point), None)
-    if huggingface.is_transformers_model(model):
-        config.architectures = [type(model).__name__]
-        if model.can_generate():
-            model.generation_config.save_pretrained(folder)
-        if getattr(model, "_auto_class", None) is not None:  # its code came with it, and must go with it
-            from transformers.dynamic_module_utils import custom_object_save
-
-            custom_object_save(model, folder, config=config)
-    config.save_pretrained(folder)

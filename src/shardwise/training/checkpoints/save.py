@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from shardwise._torch.pytree import tree_leaves
 from shardwise.training.agreement import is_first, together
 from shardwise.training.checkpoints.manifest import Manifest, check_size, claimed, commit, data_file
-from shardwise.training.checkpoints.model_state import Holdings, holdings_of
+from shardwise.training.checkpoints.model_state import ModelState, model_state_of
 from shardwise.training.checkpoints.optimizer_state import Optimizers, listed, merged_optimizer, store_optimizer
-from shardwise.training.checkpoints.rng_state import fingerprint, generator_states
-from shardwise.training.checkpoints.shards import Outgoing, merged_records
+from shardwise.training.checkpoints.rng_state import fingerprint, rng_states
+from shardwise.training.checkpoints.shards import WritePlan, merged_records
 from shardwise.training.checkpoints.values import encode
 from shardwise.training.safetensors_files import in_file_order, write_tensors
 
@@ -28,23 +28,25 @@ def save(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = 
     replaced atomically, and other files are left alone. A plain model is saved by the calling rank alone.
 
     Args:
+        folder: Where the checkpoint goes. It is made if it does not exist.
+        model: What `parallelize` returned, or a plain module. Each rank writes its own shards.
         optimizer: This rank's optimizer, or a list of them.
         extra: JSON data, such as the step and the position in the data. The first rank's is saved.
     """
-    holdings, folder = holdings_of(model), Path(folder)
-    group, doing = holdings.group, f"save a checkpoint to {folder}"
+    model_state, folder = model_state_of(model), Path(folder)
+    group, doing = model_state.group, f"save a checkpoint to {folder}"
     index = 0 if group is None else group.index
-    outgoing, generators = Outgoing(index), generator_states()
+    writes, rng = WritePlan(index), rng_states()
     part: Manifest = {}
 
     with contextlib.ExitStack() as claim:
 
         def prepare() -> Any:
-            part.update(_describe(holdings, optimizer, extra, outgoing))
+            part.update(_describe(model_state, optimizer, extra, writes))
             if is_first(group):
                 # A plain model may be saved by every rank at once. They then take turns.
                 claim.enter_context(claimed(folder, wait=group is None))
-            states = [fingerprint(each) for each in tree_leaves(generators) if isinstance(each, Tensor)]
+            states = [fingerprint(each) for each in tree_leaves(rng) if isinstance(each, Tensor)]
             return {"token": secrets.token_hex(8), "states": states}
 
         prepared = together(group, doing, prepare)
@@ -52,14 +54,14 @@ def save(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = 
 
         def store_state(_: str, state: Tensor) -> Any:
             key = fingerprint(state)
-            return {"$tensor": key} if key in outgoing.records else outgoing.add(key, state, key not in written)
+            return {"$tensor": key} if key in writes.records else writes.add(key, state, key not in written)
 
         def write() -> Manifest:
-            part["random"] = encode(generators, "random", store_state)
-            path, boxes = folder / data_file(prepared[0]["token"], index), in_file_order(outgoing.boxes)
+            part["random"] = encode(rng, "random", store_state)
+            path, boxes = folder / data_file(prepared[0]["token"], index), in_file_order(writes.boxes)
             checksum = write_tensors(path, boxes, boxes.values())
             file = {"name": path.name, "bytes": path.stat().st_size, "sha256": checksum}
-            return {**part, "file": file, "tensors": outgoing.records}
+            return {**part, "file": file, "tensors": writes.records}
 
         parts = together(group, doing, write)
 
@@ -73,13 +75,13 @@ def save(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = 
         together(group, doing, finish)
 
 
-def _describe(holdings: Holdings, optimizers: Optimizers, extra: Any, outgoing: Outgoing) -> Manifest:
-    part = {"extra": encode(extra, "extra"), **holdings.store(outgoing)}
+def _describe(model_state: ModelState, optimizers: Optimizers, extra: Any, writes: WritePlan) -> Manifest:
+    part = {"extra": encode(extra, "extra"), **model_state.store(writes)}
     records = [
-        None if each is None else store_optimizer(each, number, holdings, outgoing)
+        None if each is None else store_optimizer(each, number, model_state, writes)
         for number, each in enumerate(listed(optimizers))
     ]
-    return {**part, "optimizers": records} if holdings.leads else {}
+    return {**part, "optimizers": records} if model_state.leads else {}
 
 
 def _merged(parts: list[Manifest]) -> Manifest:

@@ -12,10 +12,10 @@ from torch import nn
 from shardwise.errors import CheckpointError
 from shardwise.training.agreement import together
 from shardwise.training.checkpoints.manifest import Manifest, check_contents, check_size, read_manifest
-from shardwise.training.checkpoints.model_state import holdings_of
+from shardwise.training.checkpoints.model_state import model_state_of
 from shardwise.training.checkpoints.optimizer_state import Optimizers, listed, plan_optimizer
-from shardwise.training.checkpoints.rng_state import restore_generators
-from shardwise.training.checkpoints.shards import Incoming
+from shardwise.training.checkpoints.rng_state import set_rng_states
+from shardwise.training.checkpoints.shards import ReadPlan
 from shardwise.training.checkpoints.values import decode
 
 
@@ -25,9 +25,14 @@ def load(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = 
 
     Every rank of the model's mesh must call it. If the checkpoint is damaged or does not fit, all of them raise the
     same CheckpointError, and nothing has been changed.
+
+    Args:
+        folder: The checkpoint's folder, which every rank must see.
+        model: What `parallelize` returned, or a plain module. Its weights and buffers are filled in place.
+        optimizer: This rank's optimizer, or a list in the saved order. Without it, no optimizer state is read.
     """
-    holdings, folder = holdings_of(model), Path(folder)
-    group, doing = holdings.group, f"load the checkpoint in {folder}"
+    model_state, folder = model_state_of(model), Path(folder)
+    group, doing = model_state.group, f"load the checkpoint in {folder}"
     index, size = (0, 1) if group is None else (group.index, group.size)
     manifest: Manifest = {}
     steps: list[Callable[[], None]] = []
@@ -41,14 +46,14 @@ def load(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = 
         return manifest["sha256"]
 
     def plan() -> None:
-        incoming = Incoming(folder, manifest)
-        steps.extend([incoming.read, holdings.plan(manifest, incoming)])
+        reads = ReadPlan(folder, manifest)
+        steps.extend([reads.read, model_state.plan(manifest, reads)])
         for number, each in enumerate(listed(optimizer)):
             if each is not None:
-                steps.append(plan_optimizer(each, number, holdings, manifest, incoming))
+                steps.append(plan_optimizer(each, number, model_state, manifest, reads))
         # With another number of ranks, all take the first one's. A step's seed comes from that one anyway.
-        generators = manifest["random"][index if len(manifest["random"]) == size else 0]
-        steps.append(functools.partial(restore_generators, decode(generators, incoming.plan_new)))
+        rng = manifest["random"][index if len(manifest["random"]) == size else 0]
+        steps.append(functools.partial(set_rng_states, decode(rng, reads.plan_new)))
 
     def restore() -> None:
         for step in steps:

@@ -1,0 +1,64 @@
+"""Finds a pretrained model's files, in a folder or on the Hugging Face hub."""
+
+import contextlib
+import json
+import re
+from os import PathLike
+from pathlib import Path
+
+from shardwise.errors import CheckpointError
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def weight_files(weights: str | PathLike[str]) -> list[Path]:
+    place = Path(weights).expanduser()
+    if place.is_file():
+        return [place]
+    if not place.is_dir():
+        found = download(weights, WEIGHTS_FILE, INDEX_FILE)
+        return [download(weights, name) for name in _indexed_files(found)] if found.name == INDEX_FILE else [found]
+    if (place / WEIGHTS_FILE).is_file():
+        return [place / WEIGHTS_FILE]
+    if (place / INDEX_FILE).is_file():
+        return [place / name for name in _indexed_files(place / INDEX_FILE)]
+    if len(others := list(place.glob("*.safetensors"))) == 1:
+        return others
+    raise CheckpointError(
+        f"The folder {weights} has no {WEIGHTS_FILE} and no {INDEX_FILE}. Convert older weights with from_pretrained "
+        "and save_pretrained, and open what sw.save wrote with sw.load."
+    )
+
+
+def download(name: str | PathLike[str], *choices: str) -> Path:
+    """The first of the files `choices` that the hub has for the model `name`, which is known not to be a folder."""
+    missing = f"There is no model folder {name}"
+    if not isinstance(name, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise CheckpointError(f"{missing}. Give a folder, or a name such as distilbert/distilgpt2.")
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError:
+        raise CheckpointError(f"{missing}. To use the Hugging Face hub, run: pip install 'shardwise[hf]'") from None
+    try:
+        for file in choices[:-1]:
+            with contextlib.suppress(EntryNotFoundError):
+                return Path(hf_hub_download(name, file))
+        return Path(hf_hub_download(name, choices[-1]))
+    except Exception as error:  # the hub's client has many kinds
+        raise CheckpointError(
+            f"{missing}, and the Hugging Face hub gave no {' or '.join(choices)} by that name "
+            f"({type(error).__name__}). Check the name, the connection, and your login if the model is gated."
+        ) from error
+
+
+def _indexed_files(index: Path) -> list[str]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        outside = [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise CheckpointError(f"{index} is damaged: it has no weight_map of file names.") from None
+    if outside:
+        raise CheckpointError(f"{index} names {outside[0]}, a path that leaves its folder.")
+    return names
