@@ -52,7 +52,7 @@ def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ())
     inside = children(tree)
     if inside is None:
         return function(path, tree)
-    return _rebuild(tree, {key: map_leaves(function, child, (*path, key)) for key, child in inside.items()})
+    return rebuild(tree, {key: map_leaves(function, child, (*path, key)) for key, child in inside.items()})
 
 
 def equal(first: Any, second: Any) -> bool:
@@ -73,7 +73,8 @@ def spell(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
-def _rebuild(node: Any, inside: dict[Any, Any]) -> Any:
+def rebuild(node: Any, inside: dict[Any, Any]) -> Any:
+    """A container like `node` whose children are `inside`."""
     if isinstance(node, Mapping) and not isinstance(node, dict):
         # Built anew where possible, since a tokenizer's BatchEncoding keeps more about each sample than its items.
         try:

@@ -1,13 +1,11 @@
 """Turns ranks that each loaded their own samples into ranks that each hold a part of every sample."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from shardwise import collectives
+from shardwise import collectives, trees
 from shardwise.collectives.groups import GroupLike, resolve
 
 
@@ -61,11 +59,8 @@ def _is_text(node: Any) -> bool:
 
 
 def _children(node: Any) -> dict[Any, Any] | None:
-    if isinstance(node, Mapping):
-        return dict(node)
-    if dataclasses.is_dataclass(node):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return dict(enumerate(node)) if isinstance(node, list | tuple) and not _is_text(node) else None
+    nested = trees.is_keyed(node) or (isinstance(node, list | tuple) and not _is_text(node))
+    return trees.children(node) if nested else None
 
 
 def _mapped(function: Callable[[Any, Any, str], Any], node: Any, dims: Any, name: str) -> Any:
@@ -82,11 +77,4 @@ def _mapped(function: Callable[[Any, Any, str], Any], node: Any, dims: Any, name
         )
     # Ranks may have built their mappings in different orders, and must still make the same calls.
     done = {key: _mapped(function, inside[key], given.get(key), f"{name}[{key!r}]") for key in sorted(inside, key=repr)}
-    if isinstance(node, list | tuple):
-        return getattr(type(node), "_make", type(node))([done[key] for key in inside])
-    if isinstance(node, Mapping) and not hasattr(node, "__setitem__"):
-        return {key: done[key] for key in inside}
-    rebuilt: Any = copy.copy(node)
-    for key, value in done.items():
-        (type(rebuilt).__setitem__ if isinstance(node, Mapping) else object.__setattr__)(rebuilt, key, value)
-    return rebuilt
+    return trees.rebuild(node, {key: done[key] for key in inside})

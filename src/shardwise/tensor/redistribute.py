@@ -1,6 +1,6 @@
 """Carries out a redistribution plan on this rank's shard."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from shardwise.collectives.operands import dense
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.redistribute_plan import Exchange, Once, Part, Side, Sum, Take, plan_move
+
+Tensors = Sequence[Tensor]
 
 
 def move(shard: Tensor, source: Layout, target: Layout) -> Tensor:
@@ -30,9 +32,14 @@ def move(shard: Tensor, source: Layout, target: Layout) -> Tensor:
 
 def exchanged(shard: Tensor, step: Exchange, device: torch.device) -> Tensor:
     """The shard that `step` leaves on this rank, on `device`. It is differentiable."""
-    if shard.requires_grad and torch.is_grad_enabled():
-        return _Exchanging.apply(shard, step, device)
-    return _exchange(shard, step, device)
+    return exchanged_all((shard,), (step,), device, fused=False)[0]
+
+
+def exchanged_all(shards: Tensors, steps: Sequence[Exchange], device: torch.device, fused: bool) -> Tensors:
+    """With `fused`, shards of one dtype share one all-to-all, which what stays on this rank bypasses."""
+    if torch.is_grad_enabled() and any(shard.requires_grad for shard in shards):
+        return _Exchanging.apply(steps, device, fused, *shards)
+    return _exchange(shards, steps, device, fused)
 
 
 def combine(shard: Tensor, mesh: DeviceMesh, axes: tuple[int, ...], op: str = "sum") -> Tensor:
@@ -87,14 +94,18 @@ class _Connecting(torch.autograd.Function):
 
 class _Exchanging(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, step: Exchange, device: torch.device) -> Tensor:
-        ctx.step, ctx.device = step, shard.device
-        return _exchange(shard, step, device)
+    def forward(ctx: Any, steps: Sequence[Exchange], device: torch.device, fused: bool, *shards: Tensor) -> Tensors:
+        results = _exchange(shards, steps, device, fused)
+        ctx.steps = {place: step for place, step in enumerate(steps) if shards[place].requires_grad}
+        ctx.way_back = shards[0].device, fused
+        ctx.mark_non_differentiable(*[result for place, result in enumerate(results) if place not in ctx.steps])
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        run = _Exchanging.apply if grad.requires_grad else _exchange
-        return run(grad, ctx.step.transposed(), ctx.device), None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        steps = [step.transposed() for step in ctx.steps.values()]
+        back = exchanged_all([grads[place] for place in ctx.steps], steps, *ctx.way_back)
+        return None, None, None, *map(dict(zip(ctx.steps, back, strict=True)).get, range(len(grads)))
 
 
 def _device(shard: Tensor, source: Layout, target: Layout) -> torch.device:
@@ -103,43 +114,56 @@ def _device(shard: Tensor, source: Layout, target: Layout) -> torch.device:
     return torch.device(target.mesh.device_type) if source.outside else shard.device
 
 
-def _exchange(shard: Tensor, step: Exchange, device: torch.device) -> Tensor:
-    source, target, group = step.source, step.target, step.group
-    result = (torch.empty if target.exact else torch.zeros)(target.shape, dtype=shard.dtype, device=device)
-    if shard.is_meta and result.is_meta:
-        return result
-    like = result if shard.is_meta else shard
-    sent = received = _pack(shard, source, like)
-    if group is not None:
-        direct = target.direct and not result.is_meta
-        received = result.view(-1) if direct else like.new_empty(sum(target.counts))
-        if step.op == "all_gather":
-            group.all_gather([sent], [received], [target.counts], note=step.note)
-        elif step.op == "reduce_scatter":
-            group.reduce_scatter([sent], [received], [source.counts], note=step.note)
-        else:
-            group.all_to_all(sent, received, source.counts, target.counts, note=step.note)
-        if direct:
-            return result
-    for part, share in zip(target.parts, received.split_with_sizes(target.counts), strict=True):
-        if part is not None:
-            land(share.view(part.shape), result, part, target)
-    return result
-
-
-def land(share: Tensor, result: Tensor, part: Part, side: Side) -> None:
-    """Puts an arrived share in its place. Where the side's parts may overlap, `result` began as zeros."""
-    if side.exact:
-        result[part.where] = share
+def _exchange(shards: Tensors, steps: Sequence[Exchange], device: torch.device, fused: bool) -> Tensors:
+    ops, groups, sources, targets, notes = zip(*steps, strict=True)
+    first, group = shards[0], groups[0]
+    results = [(torch.empty if to.exact else torch.zeros)(to.shape, dtype=first.dtype, device=device) for to in targets]
+    if first.is_meta and results[0].is_meta:
+        return results
+    like, own = results[0] if first.is_meta else first, group.index if fused else None
+    sends, receives = _counts(sources, own), _counts(targets, own)
+    if sources[0].direct and not fused and not first.is_meta:
+        sent = received = dense(first).view(-1)
     else:
-        result[part.where] += share
+        sent = received = like.new_empty(sum(sends))
+        for place, part, share in _shares(sent, sources, own):
+            if share is not None:
+                share.copy_(shards[place][part.where])
+    if group is not None:
+        direct = targets[0].direct and not fused and not results[0].is_meta
+        received = results[0].view(-1) if direct else like.new_empty(sum(receives))
+        if ops[0] == "all_gather":
+            group.all_gather([sent], [received], [receives], note=notes[0])
+        elif ops[0] == "reduce_scatter":
+            group.reduce_scatter([sent], [received], [sends], note=notes[0])
+        else:
+            group.all_to_all(sent, received, sends, receives, note=", ".join(notes))
+        if direct:
+            return results
+    for place, part, share in _shares(received, targets, own):
+        share = shards[place][sources[place].parts[own].where] if share is None else share
+        if targets[place].exact:
+            results[place][part.where] = share
+        else:  # the parts may overlap, and the result began as zeros
+            results[place][part.where] += share
+    return results
 
 
-def _pack(shard: Tensor, side: Side, like: Tensor) -> Tensor:
-    if side.direct and not shard.is_meta:
-        return dense(shard).view(-1)
-    buffer = like.new_empty(sum(side.counts))
-    for part, share in zip(side.parts, buffer.split_with_sizes(side.counts), strict=True):
-        if part is not None:
-            share.view(part.shape).copy_(shard[part.where])
-    return buffer
+def _counts(sides: Sequence[Side], own: int | None) -> tuple[int, ...]:
+    """The elements of a buffer that belong to each member. It has none for `own`."""
+    if own is None:
+        return sides[0].counts
+    columns = zip(*[side.counts for side in sides], strict=True)
+    return tuple([0 if member == own else sum(column) for member, column in enumerate(columns)])
+
+
+def _shares(buffer: Tensor, sides: Sequence[Side], own: int | None) -> Iterator[tuple[int, Part, Tensor | None]]:
+    """Each part, member by member, with its shard's place in the list and its view of `buffer`: None for `own`."""
+    start = buffer.storage_offset()
+    for member in range(len(sides[0].parts)):
+        for place, side in enumerate(sides):
+            if (part := side.parts[member]) is not None and member == own:
+                yield place, part, None
+            elif part is not None:
+                yield place, part, buffer.as_strided(part.shape, part.strides, start)
+                start += side.counts[member]

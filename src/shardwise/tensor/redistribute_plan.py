@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwise.tensor.layout import CACHE_SIZE, Layout
+from shardwise.tensor.layout import CACHE_SIZE, Layout, contiguous_strides
 from shardwise.tensor.sharding import Spans, joined, outer_part, scaled
 from shardwise.transport.group import Group
 
@@ -23,6 +23,7 @@ class Part(NamedTuple):
 
     where: tuple[Any, ...]
     shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in a buffer
 
 
 class Side(NamedTuple):
@@ -217,4 +218,5 @@ def _part(region: Region) -> Part:
                 continue
             places = torch.cat([torch.arange(*span, device="cpu") for span in spans])
             index.append(places if scattered == 1 else places.view(-1, *[1] * (len(region) - dim - 1)))
-    return Part(tuple(index), tuple(sum(stop - start for start, stop in spans) for spans in region))
+    shape = tuple(sum(stop - start for start, stop in spans) for spans in region)
+    return Part(tuple(index), shape, contiguous_strides(shape))
