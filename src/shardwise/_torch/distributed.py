@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
 
 class ProcessGroupBase(dist.ProcessGroup):
@@ -90,18 +89,6 @@ class _Batch(dist.Work):
         return all(work.is_completed() for work in self._works)
 
 
-def register_backend(name: str, create: Callable[[Any, Any], dist.ProcessGroup]) -> None:
-    """Registers a CPU backend, and leaves the jobs that do not use it as they were."""
-
-    class Plugins(dict):
-        # If any plug-in is listed here, PyTorch gives a group made with "cpu:gloo" no default backend.
-        def keys(self) -> Any:
-            return [key for key in self if key != name.upper()]
-
-    dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu"])
-    dist.Backend._plugins = Plugins(dist.Backend._plugins)
-
-
 def is_autograd_engine(frame: FrameType | None) -> bool:
     """Whether `frame` is the one in which backward runs, so that C++ made the call, as DDP's reducer does."""
     return frame is not None and frame.f_code is _run_backward_code()
@@ -114,19 +101,3 @@ def _run_backward_code() -> Any:
 
 def when_backward_ends(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-@functools.cache
-def admit_to_monitored_barrier() -> None:
-    """`dist.monitored_barrier` refuses every backend that is not named gloo. This lets ours through."""
-    stock = dist.monitored_barrier
-
-    @functools.wraps(stock)
-    def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
-        chosen = dist.group.WORLD if group is None else group
-        if not isinstance(chosen, ProcessGroupBase):
-            return stock(group, timeout, wait_all_ranks)
-        timeout = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
-        return chosen.monitored_barrier(timeout, wait_all_ranks)  # type: ignore[attr-defined]
-
-    dist.monitored_barrier = distributed_c10d.monitored_barrier = monitored_barrier

@@ -2,17 +2,15 @@
 
 import contextlib
 import functools
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx.node import Node, _get_qualified_name, has_side_effect, map_aggregate
 from torch.utils._sympy.printers import PythonPrinter
 
+from shardwise._torch.patches import while_tracing
 from shardwise._torch.pytree import tree_leaves
 
 _tracing = ContextVar("tracing", default=False)
@@ -56,7 +54,9 @@ def trace(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Trace:
     """Traces `module(*tensors)`, leaving free every size that the module does not fix."""
     _marker()
     free = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in tensors)
-    with _watching() as branches, torch.inference_mode(False), torch.enable_grad():
+    with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
+        branches = stack.enter_context(while_tracing())
+        stack.callback(_tracing.reset, _tracing.set(True))
         program = torch.export.export(module, tuple(tensors), dynamic_shapes=(free,), strict=False)
 
     nodes = {node.name: node for node in program.graph.nodes}
@@ -84,42 +84,6 @@ def _marker() -> Any:
     torch.library.define("shardwise::pipe_split", "() -> ()")
     torch.library.impl("shardwise::pipe_split", "BackendSelect", lambda: None)
     return has_side_effect(torch.ops.shardwise.pipe_split.default)
-
-
-@contextlib.contextmanager
-def _watching() -> Iterator[list[Any]]:
-    """Mends what export would lose without a word, and collects the module's own conditions on sizes."""
-    branches = []
-    decide, length = torch.SymBool.__bool__, len
-
-    def note_branch(condition: torch.SymBool) -> bool:
-        # Export takes every size to be 2 or more, so it keeps no guard for `if len(x) == 1`.
-        taken = decide(condition)
-        if _caller_is_users():
-            branches.append(condition.node._expr if taken else ~condition.node._expr)
-        return taken
-
-    def free_length(value: Any, /) -> Any:
-        # The real len() must give an int, which would fix the batch size in `x.view(len(x), -1)`.
-        return value.shape[0] if type(value) is FakeTensor and value.ndim and _caller_is_users() else length(value)
-
-    def refuse_hook(*_: Any) -> None:
-        raise ValueError("A trace cannot hold the hook that the module's forward registers on a tensor. Remove it.")
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(_tracing.reset, _tracing.set(True))
-        stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", note_branch))
-        stack.enter_context(mock.patch("builtins.len", free_length))
-        stack.enter_context(mock.patch.object(torch.Tensor, "register_hook", refuse_hook))
-        # These passes fold no_grad and autocast regions into subgraphs, which hides marks, and drops a no_grad that
-        # lies inside an autocast.
-        for name in ("replace_set_grad_with_hop_pass", "replace_autocast_with_hop_pass"):
-            stack.enter_context(mock.patch(f"torch._export.passes.{name}.{name}", lambda *same: same))
-        yield branches
-
-
-def _caller_is_users() -> bool:
-    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] != "torch"
 
 
 def _loosen_views(graph: torch.fx.Graph, values: dict[str, Value]) -> None:

@@ -9,17 +9,15 @@ from torch import Tensor
 from shardwise import collectives
 from shardwise._torch.tensors import distrust_version, never_compiled
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.dtensor import DTensor, implements, wrap
 from shardwise.tensor.dtensor_methods import OUTSIDE_SHARD_OF
 from shardwise.tensor.grad_reduction import tracked
 from shardwise.tensor.gradients import enter
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import shard_of
-from shardwise.tensor.placements import Placement, Shard, checked, shards_by_dim, to_layout
+from shardwise.tensor.placements import Placement, Placements, Shard, checked, shards_by_dim, to_layout
 from shardwise.tensor.redistribute import move
 from shardwise.tensor.sharding import Factor
-
-Placements = Sequence[Placement] | None
 
 
 @never_compiled
@@ -65,17 +63,18 @@ def _scattered(tensor: Tensor, layout: Layout, source: int) -> Tensor:
     return move(tensor.to("meta") if holder.outside else tensor, holder, layout)
 
 
-def from_local(local: Tensor, mesh: DeviceMesh, placements: Placements) -> DTensor:
+@implements
+def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Placements = None) -> DTensor:
     if not isinstance(local, Tensor) or isinstance(local, DTensor):
         raise TypeError(f"from_local takes this rank's shard as a plain tensor, not {type(local).__name__}.")
-    placements = checked(mesh, placements)
+    placements = checked(device_mesh, placements)
     origin = getattr(local, OUTSIDE_SHARD_OF, None)
-    if origin is not None and mesh._coordinate is None:
-        return wrap(origin._local, to_layout(mesh, origin.shape, placements))
-    if mesh._coordinate is None and local.shape == (0,):  # it stands for no shard, of any number of dims
+    if origin is not None and device_mesh._coordinate is None:
+        return wrap(origin._local, to_layout(device_mesh, origin.shape, placements))
+    if device_mesh._coordinate is None and local.shape == (0,):  # it stands for no shard, of any number of dims
         dims = [each.dim for each in placements if isinstance(each, Shard)]
         local = local.view([0] * max([1, *(dim + 1 if dim >= 0 else -dim for dim in dims)]))
-    layout = learned_layout(local, mesh, placements)
+    layout = learned_layout(local, device_mesh, placements)
     if layout.partial:
         distrust_version(local)  # the caller may write to it on some ranks only, so its sum must not be cached
     if layout.outside:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
-from shardwise._torch import tensors
+from shardwise._torch import patches, tensors
 from shardwise.errors import ShardwiseError
-from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.dtensor import BEFORE_FIRST, DTensor, wrap
 from shardwise.tensor.gradients import gradient_layout, inner_gradient
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import lifted
@@ -24,9 +24,12 @@ Layouts = Sequence[Layout | None]
 
 
 def install() -> None:
-    for cls in tensors.intercept_functions(_apply):
+    for cls in patches.intercept_functions(_apply):
         _guard(cls)
-    tensors.allow_foreach(DTensor)
+    patches.allow_foreach(DTensor)
+
+
+BEFORE_FIRST.append(install)
 
 
 def _guard(cls: Any) -> None:
@@ -72,7 +75,7 @@ def taken_gradient(grad: Any, owner: Layout | None) -> Any:
 @tensors.never_compiled
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if DTensor not in map(type, (*args, *kwargs.values())) and cls is not CheckpointFunction:
-        result = tensors.function_apply(cls, *args, **kwargs)
+        result = patches.function_apply(cls, *args, **kwargs)
         if DTensor in map(type, _as_tuple(result)) and torch.is_grad_enabled() and any(map(_is_tracked, args)):
             raise ShardwiseError(
                 f"{cls.__name__} took only plain tensors but returned a DTensor, so its gradient would be lost. "
@@ -85,7 +88,7 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(arg, DTensor) and arg._mirror is not None:
             arg._mirror.refresh()
     outputs: list[Layout | None] = []
-    result = tensors.function_apply(_twin(cls), *_shards(args), (_layouts(args), outputs))
+    result = patches.function_apply(_twin(cls), *_shards(args), (_layouts(args), outputs))
     inputs = {id(arg._local): arg for arg in args if isinstance(arg, DTensor)}  # a dirty input comes back as itself
     wrapped = [
         inputs.get(id(each._local), each) if isinstance(each, DTensor) else each
@@ -133,9 +136,7 @@ def _new_twin(cls: Any) -> Any:
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     twin = type(cls.__name__, (torch.autograd.Function,), methods)
-    for name, member in vars(_Context).items():
-        if not name.startswith("__"):
-            setattr(tensors.context_class(twin), name, member)
+    patches.extend_context(twin, {name: member for name, member in vars(_Context).items() if not name.startswith("__")})
     return twin
 
 

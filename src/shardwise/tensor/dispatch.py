@@ -149,7 +149,7 @@ def _with_mirrors(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if not holders or getattr(RULES.get(func), "reads_no_values", False):
         return _with_keywords(func, args, kwargs)
     for mirror in dict.fromkeys(holder._mirror for holder in holders):
-        mirror.refresh()  # type: ignore[union-attr]
+        mirror.refresh()
     result = _with_keywords(func, args, kwargs)
     targets = set(map(id, written(func, args, kwargs)))
     for holder in sorted(holders, key=lambda holder: id(holder) not in targets):

@@ -1,22 +1,26 @@
 """The sharded tensor: a wrapper without storage that has the global shape and holds this rank's shard."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from shardwise._torch.tensors import make_wrapper, never_compiled, without_interception
+from shardwise._torch.tensors import Function, make_wrapper, never_compiled, without_interception
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.placements import Placement, to_placements
 
-if TYPE_CHECKING:
-    from shardwise.tensor.aliasing import Mirror
-    from shardwise.tensor.grad_reduction import Leaf
-    from shardwise.tensor.operands import Reduced
+
+class Reduced(NamedTuple):
+    """A partial sum that has been reduced once, and need not be again while neither side changes."""
+
+    versions: tuple[int | None, int | None]
+    shard: Tensor
+    layout: Layout
 
 
 class DTensor(Tensor):
@@ -30,52 +34,42 @@ class DTensor(Tensor):
 
     _local: Tensor
     _layout: Layout
-    _leaf: "Leaf | None" = None
-    _mirror: "Mirror | None" = None
-    _reduced: "Reduced | None" = None
+    _leaf: Any = None  # a grad_reduction.Leaf, once this leaf requires a gradient
+    _mirror: Any = None  # an aliasing.Mirror, if this stands for a view whose data had to move
+    _reduced: Reduced | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "DTensor":
         raise TypeError("Make a DTensor with sw.distribute_tensor, sw.DTensor.from_local, sw.zeros or the like.")
 
-    # The modules that do the work build on this class, so the methods below import them late.
+    # These four need modules that build on this class, which supply their bodies with `implements`.
 
     @staticmethod
-    @never_compiled
     def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Placement] | None = None) -> "DTensor":
-        """The tensor whose shard on this rank is `local`. Lengths that the placements leave open are asked for."""
-        from shardwise.tensor.constructors import from_local
+        """The tensor whose shard on this rank is `local`. The ranks exchange lengths that the placements leave open."""
+        raise NotImplementedError
 
-        return from_local(local, device_mesh, placements)
-
-    @never_compiled
     def to_local(self) -> Tensor:
         """This rank's shard, which shares its memory. Replicas are taken to be used alike, and count once."""
-        from shardwise.tensor.dtensor_methods import to_local
+        raise NotImplementedError
 
-        return to_local(self)
-
-    @never_compiled
     def full_tensor(self) -> Tensor:
         """A copy of the whole tensor. Every rank is taken to use it alike, and its gradient counts once."""
-        from shardwise.tensor.dtensor_methods import full_tensor
+        raise NotImplementedError
 
-        return full_tensor(self)
-
-    @never_compiled
     def redistribute(
         self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
     ) -> "DTensor":
-        """The same value, sharded in another way or held by another mesh."""
-        from shardwise.tensor.dtensor_methods import redistribute
-
-        return redistribute(self, device_mesh, placements)
+        """The same value, sharded in another way or held by another mesh. It is differentiable."""
+        raise NotImplementedError
 
     @property
     def device_mesh(self) -> DeviceMesh:
+        """The mesh whose ranks hold the shards."""
         return self._layout.mesh
 
     @property
     def placements(self) -> tuple[Placement, ...]:
+        """A `Shard`, `Replicate` or `Partial` for each axis of the mesh."""
         return to_placements(self._layout)
 
     # Models ask for these all the time, so they skip the dispatch.
@@ -148,12 +142,22 @@ class DTensor(Tensor):
         )
 
 
-def _first_wrapper(*args: Any) -> DTensor:
-    """Importing shardwise leaves PyTorch as it is. The bridge for custom Functions comes with the first DTensor."""
-    from shardwise.tensor import custom_functions
+def implements(function: Function) -> Function:
+    """Makes `function` the body of the DTensor method of the same name, which keeps its signature and docstring."""
+    name = function.__name__
+    method = never_compiled(functools.wraps(getattr(DTensor, name))(function))
+    setattr(DTensor, name, staticmethod(method) if isinstance(vars(DTensor)[name], staticmethod) else method)
+    return function
 
+
+BEFORE_FIRST: list[Callable[[], None]] = []
+"""Run before the first DTensor is made, so that PyTorch is patched only in a process that has one."""
+
+
+def _first_wrapper(*args: Any) -> DTensor:
     global _make
-    custom_functions.install()
+    for install in BEFORE_FIRST:
+        install()
     _make = make_wrapper
     return _make(*args)
 

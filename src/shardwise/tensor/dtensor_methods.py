@@ -1,6 +1,5 @@
-"""The ways out of a layout: to this rank's shard, to the whole tensor, and to another layout."""
+"""The bodies of `DTensor.to_local`, `full_tensor` and `redistribute`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,16 +7,17 @@ from torch import Tensor
 
 from shardwise._torch.tensors import shares_storage
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.dtensor import DTensor, implements, wrap
 from shardwise.tensor.gradients import enter, inner_gradient, leave
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import shard_of
-from shardwise.tensor.placements import Placement, to_layout
+from shardwise.tensor.placements import Placements, to_layout
 
 OUTSIDE_SHARD_OF = "_shardwise_shard_of"
 """The attribute by which the empty shard of a rank outside the mesh remembers its tensor, for `from_local`."""
 
 
+@implements
 def to_local(tensor: DTensor) -> Tensor:
     shard = leave(_current(tensor)._local, tensor._layout)
     if tensor._layout.outside:
@@ -25,6 +25,7 @@ def to_local(tensor: DTensor) -> Tensor:
     return shard
 
 
+@implements
 def full_tensor(tensor: DTensor) -> Tensor:
     layout = _current(tensor)._layout
     whole = Layout(layout.mesh, layout.shape)
@@ -35,8 +36,9 @@ def full_tensor(tensor: DTensor) -> Tensor:
     return _own_shard(tensor, whole)
 
 
-def redistribute(tensor: DTensor, mesh: DeviceMesh | None, placements: Sequence[Placement] | None) -> DTensor:
-    mesh = tensor.device_mesh if mesh is None else mesh
+@implements
+def redistribute(tensor: DTensor, device_mesh: DeviceMesh | None = None, placements: Placements = None) -> DTensor:
+    mesh = tensor.device_mesh if device_mesh is None else device_mesh
     if placements is None and isinstance(mesh, DeviceMesh) and mesh is not tensor.device_mesh:
         placements = tensor.placements if mesh.ndim == tensor.device_mesh.ndim else None
     elif placements is None:

@@ -8,9 +8,8 @@ import torch
 
 from shardwise._torch.tensors import never_compiled
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.constructors import Placements
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.placements import to_layout
+from shardwise.tensor.placements import Placements, to_layout
 
 
 class _Factory(Protocol):

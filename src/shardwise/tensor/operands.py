@@ -1,25 +1,17 @@
 """Brings an op's operands, plain or sharded, into the layouts that it needs."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise._torch.tensors import version
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.dtensor import DTensor, Reduced, wrap
 from shardwise.tensor.gradients import enter
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.redistribute import combine, move
-
-
-class Reduced(NamedTuple):
-    """A partial sum that has been reduced once, and need not be again while neither side changes."""
-
-    versions: tuple[int | None, int | None]
-    shard: Tensor
-    layout: Layout
 
 
 def shard_of(value: Tensor, layout: Layout) -> Tensor:

@@ -24,6 +24,9 @@ class Placement:
         return isinstance(self, Partial)
 
 
+Placements = Sequence[Placement] | None
+
+
 @dataclass(frozen=True)
 class Replicate(Placement):
     """Every rank along the axis holds the same values."""
@@ -105,7 +108,7 @@ class Shard(Placement):
         return f"Shard({', '.join(words)})"
 
 
-def checked(mesh: DeviceMesh, placements: Sequence[Placement] | None) -> tuple[Placement, ...]:
+def checked(mesh: DeviceMesh, placements: Placements) -> tuple[Placement, ...]:
     """The placements as a tuple, with None read as replicated."""
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"device_mesh must be a shardwise DeviceMesh, such as sw.make_mesh(dp=2), not {mesh!r}.")
@@ -131,7 +134,7 @@ def shards_by_dim(placements: Sequence[Placement], ndim: int) -> dict[int, list[
     return found
 
 
-def to_layout(mesh: DeviceMesh, shape: Sequence[int], placements: Sequence[Placement] | None) -> Layout:
+def to_layout(mesh: DeviceMesh, shape: Sequence[int], placements: Placements) -> Layout:
     placements = checked(mesh, placements)
     shardings: list[Sharding] = [()] * len(shape)
     for dim, shards in shards_by_dim(placements, len(shape)).items():

@@ -10,7 +10,7 @@ from shardwise.transport import BACKEND_NAME
 def register() -> None:
     """Makes `init_process_group("shardwise")` work."""
     if dist.is_available() and BACKEND_NAME not in dist.Backend.backend_list:
-        from shardwise._torch.distributed import register_backend
+        from shardwise._torch.patches import register_backend
 
         register_backend(BACKEND_NAME, _create)
 

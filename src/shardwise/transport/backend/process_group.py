@@ -11,7 +11,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise._torch.distributed import ProcessGroupBase, admit_to_monitored_barrier
+from shardwise._torch.distributed import ProcessGroupBase
+from shardwise._torch.patches import admit_to_monitored_barrier
 from shardwise.transport import BACKEND_NAME, plans
 from shardwise.transport import job as jobs
 from shardwise.transport.backend import plans as list_plans
@@ -26,7 +27,7 @@ Tensors = Sequence[Tensor]
 
 def create(options: Any) -> "ProcessGroup":
     """Only the members call it. They synchronize here only if no job spans them yet."""
-    admit_to_monitored_barrier()
+    admit_to_monitored_barrier(ProcessGroupBase)
     is_world = not options.global_ranks_in_group
     ranks = tuple(options.global_ranks_in_group or range(options.group_size))
     job = (None if is_world else jobs.shared()) or Job(options.store, ranks, ranks[options.group_rank])

@@ -1,0 +1,227 @@
+"""All that shardwise patches in PyTorch; docs/pytorch-patches.md has the table.
+
+A new release can make a patch useless without any error, so on an untested one each is probed when first installed.
+`import shardwise` loads this file, so slow imports stay inside the functions.
+"""
+
+import contextlib
+import functools
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import function
+
+from shardwise.errors import ShardwiseError
+
+TESTED_RELEASES = ("2.13", "2.14")
+
+_APPLY_IS_PYTHON = isinstance(vars(function.Function).get("apply"), classmethod)  # as in 2.13; it calls its base's
+_passed: set[str] = set()
+
+
+@contextlib.contextmanager
+def _probed(patch: str, harm: str, works: Callable[[], bool]) -> Iterator[None]:
+    """Surrounds a patch's installation. On an untested release, that must succeed and `works()` must then be true."""
+    if patch in _passed or ".".join(torch.__version__.split(".")[:2]) in TESTED_RELEASES:
+        yield
+        return
+    failure = ShardwiseError(
+        f"shardwise's patch of {patch} does not work on PyTorch {torch.__version__}, so {harm}. "
+        f"Install PyTorch {' or '.join(TESTED_RELEASES)}, or a newer shardwise."
+    )
+    try:
+        yield
+        passed = works()
+    except Exception as error:
+        raise failure from error
+    if not passed:
+        raise failure
+    _passed.add(patch)
+
+
+def intercept_functions(apply: Callable[..., Any]) -> set[Any]:
+    """Sends every custom Function's `apply` through `apply(cls, *args)`, also one that was bound earlier.
+
+    Gives the Functions for which that failed, since an earlier binding is kept where it cannot be replaced.
+    """
+
+    class Probe(function.Function):
+        @staticmethod
+        def forward(ctx: Any) -> Any:
+            ctx.needs_input_grad = (True,)
+            return ctx.saved_tensors, ctx.needs_input_grad
+
+    def works() -> bool:
+        extend_context(Probe, {"saved_tensors": property(lambda ctx: "ours")})
+        _route_apply(
+            lambda cls, *args, **kwargs: [function_apply(cls)] if cls is Probe else apply(cls, *args, **kwargs)
+        )
+        try:
+            return all(call() == [("ours", (True,))] for call in (Probe.apply, *bound_earlier))
+        finally:
+            _route_apply(apply)
+
+    bound_earlier = [Probe.apply] if _APPLY_IS_PYTHON else []
+    with _probed("autograd.Function", "custom Functions would lose their gradients", works):
+        _route_apply(apply)
+    if _APPLY_IS_PYTHON:
+        return set()
+    _rebind_applies()
+    return {method.__self__ for method in _bound_applies()}
+
+
+def _route_apply(apply: Callable[..., Any]) -> None:
+    owner: Any = function._SingleLevelFunction if _APPLY_IS_PYTHON else function.Function
+    owner.apply = classmethod(apply)
+
+
+def function_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a custom Function as PyTorch would, below anything that `intercept_functions` installed."""
+    return super(function._SingleLevelFunction, cls).apply(*args, **kwargs)
+
+
+def extend_context(cls: Any, members: dict[str, Any]) -> None:
+    """Overrides members of the `ctx` objects, which are also the graph nodes, of one custom Function."""
+    for name, member in members.items():
+        setattr(cls._backward_cls, name, member)
+
+
+def _bound_applies() -> list[Any]:
+    builtins = (each for each in gc.get_objects() if type(each) is types.BuiltinMethodType)
+    return [each for each in builtins if each.__name__ == "apply" and isinstance(each.__self__, function.FunctionMeta)]
+
+
+def _rebind_applies() -> None:
+    """Replaces what `op = Op.apply` left in modules, objects and closures. Those are C methods, with no way in."""
+    stale = _bound_applies()
+    fresh = {id(method): method.__self__.apply for method in stale}
+    for holder in gc.get_referrers(*stale) if stale else ():
+        if type(holder) is types.CellType:
+            holder.cell_contents = fresh[id(holder.cell_contents)]
+        elif type(holder) is dict and "__weakref__" not in holder and "__module__" not in holder:  # not a class's own
+            holder.update({key: fresh[id(value)] for key, value in holder.items() if id(value) in fresh})
+        elif isinstance(attributes := getattr(holder, "__dict__", None), dict):
+            attributes.update({key: fresh[id(value)] for key, value in attributes.items() if id(value) in fresh})
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Lets optimizers and clipping choose their list kernels for tensors of this kind, as they do for plain ones."""
+
+    def works() -> bool:
+        from torch.optim.optimizer import _default_to_fused_or_foreach
+        from torch.utils._foreach_utils import _has_foreach_support
+
+        probe: Any = torch.empty(0, device="cpu").as_subclass(type("Probe", (Tensor,), {}))
+        _list_for_foreach(type(probe))
+        return _default_to_fused_or_foreach([probe], False, True)[0] and _has_foreach_support([probe], probe.device)
+
+    with _probed("the foreach type lists", "optimizers and clipping would miss their list kernels", works):
+        _list_for_foreach(kind)
+
+
+def _list_for_foreach(kind: type[Tensor]) -> None:
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        sys.modules[module]._foreach_supported_types.append(kind)
+
+
+def register_backend(name: str, create: Callable[[Any, Any], Any]) -> None:
+    """Registers a CPU backend, and leaves the jobs that do not use it as they were."""
+
+    class Plugins(dict):
+        # If any plug-in is listed here, PyTorch gives a group made with "cpu:gloo" no default backend.
+        def keys(self) -> Any:
+            return [key for key in self if key != name.upper()]
+
+    def works() -> bool:
+        plugins = dist.Backend._plugins
+        return plugins[name.upper()].creator_fn is create and name.upper() not in plugins.keys()  # noqa: SIM118
+
+    with _probed("Backend._plugins", "process groups could get the wrong backend", works):
+        dist.Backend.register_backend(name, create, extended_api=True, devices=["cpu"])
+        dist.Backend._plugins = Plugins(dist.Backend._plugins)
+
+
+@functools.cache
+def admit_to_monitored_barrier(kind: Any) -> None:
+    """`dist.monitored_barrier` refuses every backend that is not named gloo. This lets groups of `kind` through."""
+    stock = dist.monitored_barrier
+
+    @functools.wraps(stock)
+    def monitored_barrier(group: Any = None, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        chosen: Any = dist.group.WORLD if group is None else group
+        if not isinstance(chosen, kind):
+            return stock(group, timeout, wait_all_ranks)
+        timeout = timedelta(seconds=timeout) if isinstance(timeout, float) else timeout
+        return chosen.monitored_barrier(timeout, wait_all_ranks)
+
+    def works() -> bool:
+        return list(inspect.signature(stock).parameters) == ["group", "timeout", "wait_all_ranks"]
+
+    with _probed("monitored_barrier", "its arguments would be misread", works):
+        dist.monitored_barrier = dist.distributed_c10d.monitored_barrier = monitored_barrier
+
+
+@contextlib.contextmanager
+def while_tracing() -> Iterator[list[Any]]:
+    """Mends what torch.export would lose without a word, and collects the module's own conditions on sizes."""
+    from unittest import mock
+
+    branches: list[Any] = []
+    decide, length = torch.SymBool.__bool__, len
+
+    def note_branch(condition: torch.SymBool) -> bool:
+        # Export takes every size to be 2 or more, so it keeps no guard for `if len(x) == 1`.
+        taken = decide(condition)
+        if _caller_is_users():
+            branches.append(condition.node._expr if taken else ~condition.node._expr)
+        return taken
+
+    def free_length(value: Any, /) -> Any:
+        # The real len() must give an int, which would fix the batch size in `x.view(len(x), -1)`.
+        return value.shape[0] if type(value) is FakeTensor and value.ndim and _caller_is_users() else length(value)
+
+    def refuse_hook(*_: Any) -> None:
+        raise ValueError("A trace cannot hold the hook that the module's forward registers on a tensor. Remove it.")
+
+    def works() -> bool:
+        example = torch.ones(2, device="cpu")
+        program = torch.export.export(_Traced(), (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},), strict=False)
+        regions = {torch._C._set_grad_enabled, torch.amp._enter_autocast}
+        return bool(branches) and regions <= {node.target for node in program.graph.nodes}
+
+    with contextlib.ExitStack() as stack:
+        with _probed("torch.export", "a traced pipeline could lose a no_grad, a hook or a branch", works):
+            from torch._subclasses import FakeTensor
+
+            stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", note_branch))
+            stack.enter_context(mock.patch("builtins.len", free_length))
+            stack.enter_context(mock.patch.object(Tensor, "register_hook", refuse_hook))
+            # These passes fold no_grad and autocast regions into subgraphs, which hides marks, and drops a no_grad that
+            # lies inside an autocast.
+            for name in ("replace_set_grad_with_hop_pass", "replace_autocast_with_hop_pass"):
+                stack.enter_context(mock.patch(f"torch._export.passes.{name}.{name}", lambda *same: same))
+        branches.clear()  # of the probe's
+        yield branches
+
+
+def _caller_is_users() -> bool:
+    return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] != "torch"
+
+
+class _Traced(torch.nn.Module):
+    """Needs every patch of `while_tracing`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with contextlib.suppress(ValueError):
+            x.register_hook(print)
+            raise RuntimeError("The hook was not refused.")
+        with torch.autocast("cpu"), torch.no_grad():
+            return x if len(x) == 1 else x * 2
