@@ -3,10 +3,11 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-PYTEST := timeout -s KILL 1800 $(BIN)/pytest -q -n 2 --dist loadfile
+# The two workers fill two cores, so a second thread in each would only wait.
+PYTEST := OMP_NUM_THREADS=1 timeout -s KILL 1800 $(BIN)/pytest -q -n 2 --dist loadfile
 BENCHMARKS ?= collectives ops steps schedules scaling fsdp_memory sequence_memory data_memory
 
-.PHONY: run test test-slow test-all lint bench op-sweep soak sanitize backend-suite test-install test-latest-torch
+.PHONY: run test test-slow test-all lint docs bench op-sweep soak sanitize backend-suite test-install test-latest-torch
 
 run: $(READY)
 	$(BIN)/shardwise train
@@ -25,6 +26,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python scripts/api_reference.py
 
 bench: $(READY)
 	for name in $(BENCHMARKS); do \
