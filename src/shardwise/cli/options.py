@@ -9,6 +9,7 @@ import typer
 from shardwise.axes import AXES
 from shardwise.cli.sources import Source
 from shardwise.mesh import parse_mesh
+from shardwise.pipelining import make_schedule
 
 Model = Annotated[
     str | None,
@@ -49,8 +50,6 @@ def mesh_text(sizes: dict[str, int]) -> str:
 
 
 def pipeline_options(sizes: dict[str, int], microbatches: int | None, schedule: str) -> dict[str, Any]:
-    from shardwise.pipelining import make_schedule
-
     make_schedule(schedule, sizes.get("pp", 1), microbatches or 1)  # only to hear of a mistake before the ranks start
     return {"microbatches": microbatches, "schedule": schedule}
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import shardwise as sw
 from shardwise.cli import byte_model
 from shardwise.cli.data.documents import Document
 
@@ -53,12 +54,10 @@ class BuiltIn(Source):
     lr = 2e-3
 
     def build(self, length: int, dropout: float | None, axes: Collection[str], *, whole: bool) -> Built:
-        from shardwise.tensor import Shard
-
-        plan = {f"blocks.*.attention.{name}.weight": Shard(0, unit=byte_model.HEAD_WIDTH) for name in "qkv"} | {
-            "blocks.*.attention.o.weight": Shard(1, unit=byte_model.HEAD_WIDTH),
-            "blocks.*.up.weight": Shard(0),
-            "blocks.*.down.weight": Shard(1),
+        plan = {f"blocks.*.attention.{name}.weight": sw.Shard(0, unit=byte_model.HEAD_WIDTH) for name in "qkv"} | {
+            "blocks.*.attention.o.weight": sw.Shard(1, unit=byte_model.HEAD_WIDTH),
+            "blocks.*.up.weight": sw.Shard(0),
+            "blocks.*.down.weight": sw.Shard(1),
         }
         return byte_model.ByteTransformer(length, dropout or 0.0), {"plan": plan} if "tp" in axes else {}
 
@@ -154,12 +153,10 @@ def open_source(name: str | None) -> Source:
 def _config_file(name: str) -> Path:
     from shardwise.training.pretrained.files import download
 
+    if (path := Path(name, "config.json")).is_file():
+        return path
     if Path(name).is_dir():
-        if not (Path(name) / "config.json").is_file():
-            raise ValueError(
-                f"The folder {name} has no config.json. Give a model folder, as save_pretrained writes it."
-            )
-        return Path(name) / "config.json"
+        raise ValueError(f"The folder {name} has no config.json. Give a model folder, as save_pretrained writes it.")
     if Path(name).exists():
         raise ValueError(f"MODEL is a Hugging Face name or folder, but {name} is a file. Give data with --data.")
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)

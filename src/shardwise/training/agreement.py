@@ -34,7 +34,3 @@ def together(group: Group | None, doing: str, work: Callable[[], Any]) -> list[A
     first = reports[failed[0]]
     where = "" if group is None or len(failed) == group.size else f" (on rank {group.ranks[failed[0]]})"
     raise _KINDS[first["kind"]](f"Cannot {doing}{where}: {first['text']}") from cause
-
-
-def is_first(group: Group | None) -> bool:
-    return group is None or group.index == 0

@@ -45,7 +45,9 @@ def train(
     """Train a causal language model on several ranks."""
     sizes = _mesh_sizes(mesh)
     parallel = options.pipeline_options(sizes, microbatches, schedule) | {"recompute": recompute}
-    _check_numbers(lr=lr, dropout=dropout, clip=clip)
+    for name, number in {"lr": lr, "dropout": dropout, "clip": clip}.items():
+        if number is not None and not math.isfinite(number):
+            raise ValueError(f"--{name} is {number}. Give a finite number.")
     _check_outputs(out, save_every, resume, trace, data)
     folder = None if out is None else RunFolder(out)
     saved = folder.read_settings() if folder and resume else None
@@ -98,12 +100,6 @@ def _mesh_sizes(spec: str | None) -> dict[str, int]:
     if (ranks := math.prod(sizes.values())) != started:
         raise ValueError(f"The mesh {spec} needs {ranks} ranks, but the launcher has started {started}. Change either.")
     return sizes
-
-
-def _check_numbers(**numbers: float | None) -> None:
-    for name, number in numbers.items():
-        if number is not None and not math.isfinite(number):
-            raise ValueError(f"--{name} is {number}. Give a finite number.")
 
 
 def _check_outputs(

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise import collectives
+import shardwise as sw
 from shardwise.cli.data.batches import Batches, Position
 from shardwise.cli.data.documents import Corpus
 from shardwise.cli.messages import MISTAKES, one_line
@@ -22,7 +22,6 @@ from shardwise.cli.sources import BuiltIn, Source
 from shardwise.cli.train.display import Display, Silence
 from shardwise.cli.train.run_folder import RunFolder, Settings
 from shardwise.cli.train.timeline import Timeline, write_trace
-from shardwise.mesh import make_mesh
 from shardwise.runtime.world import current
 
 _COMPARED_STEPS = 20
@@ -66,12 +65,10 @@ class Training:
 
 class _Rank:
     def __init__(self, training: Training, display: Silence) -> None:
-        from shardwise.training import parallelize
-
         self.training, self.settings, self.display = training, training.settings, display
         plain, needed, self.batches = training.build(whole=False)
         count = sum(parameter.numel() for parameter in plain.parameters())
-        self.model: Any = parallelize(plain, make_mesh(mesh_text(training.sizes)), **training.parallel, **needed)
+        self.model: Any = sw.parallelize(plain, sw.make_mesh(mesh_text(training.sizes)), **training.parallel, **needed)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=self.settings.lr, fused=True)
         self.timeline = Timeline(keep_spans=training.trace is not None)
         self.step = 0
@@ -94,7 +91,7 @@ class _Rank:
                 self._save(training.folder)
             if training.folder is not None and self.step == self.settings.steps:
                 self._export(training.folder)
-            timelines = collectives.all_gather_object(self.timeline)
+            timelines = sw.collectives.all_gather_object(self.timeline)
         self.display.summary(timelines)
         if training.trace is not None and current().rank == 0:
             write_trace(training.trace, timelines)
@@ -102,7 +99,7 @@ class _Rank:
         if self.step < self.settings.steps:
             advice = "Add --resume to continue." if training.folder else "Nothing is saved without --out."
             self.display.line(f"Stopped after step {self.step}. {advice}")
-            collectives.barrier()  # the first exit starts the launcher's countdown for the rest
+            sw.collectives.barrier()  # the first exit starts the launcher's countdown for the rest
             raise SystemExit(128 + stop)
         if current().rank == 0 and self._can_compare():
             self._compare()
@@ -144,24 +141,18 @@ class _Rank:
         return ValueError(f"{sign}. Lower --lr (it is {self.settings.lr:g}), or add --clip 1.{kept}")
 
     def _save(self, folder: RunFolder) -> None:
-        from shardwise.tensor import DTensor
-        from shardwise.training import save
-
         if self.step == self.saved_step:
             return
         with torch.no_grad():
-            shards = (each.to_local() if isinstance(each, DTensor) else each for each in self.model.parameters())
+            shards = (each.to_local() if isinstance(each, sw.DTensor) else each for each in self.model.parameters())
             if _largest(any(not shard.isfinite().all() for shard in shards)):
                 raise self._diverged(f"Some weights are NaN or infinite after step {self.step}")
-        save(
-            folder.checkpoint, self.model, self.optimizer, {"step": self.step, "position": list(self.batches.position)}
-        )
+        extra = {"step": self.step, "position": list(self.batches.position)}
+        sw.save(folder.checkpoint, self.model, self.optimizer, extra)
         self.saved_step = self.step
 
     def _load(self, folder: RunFolder) -> None:
-        from shardwise.training import load
-
-        extra = load(folder.checkpoint, self.model, self.optimizer)
+        extra = sw.load(folder.checkpoint, self.model, self.optimizer)
         self.step = self.saved_step = extra["step"]
         self.batches.position = Position(*extra["position"])
         if self.step > self.settings.steps:
@@ -202,7 +193,7 @@ class _Rank:
 
 
 def _largest(value: int) -> int:
-    return int(collectives.all_reduce(torch.tensor(int(value), device="cpu"), "max"))
+    return int(sw.collectives.all_reduce(torch.tensor(int(value), device="cpu"), "max"))
 
 
 @contextlib.contextmanager

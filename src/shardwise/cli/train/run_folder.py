@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -83,17 +82,10 @@ class RunFolder:
     @contextlib.contextmanager
     def claimed(self, settings: Settings) -> Iterator[None]:
         """Keeps other runs out of the folder, and writes a new run's settings."""
+        from shardwise.training.checkpoints.manifest import locked
+
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ValueError(f"Another run is writing to {self.path}. Choose another --out.") from None
-            except OSError:  # some network file systems have no locks
-                pass
+        with locked(self.path, f"Another run is writing to {self.path}. Choose another --out."):
             if not self.has_progress():
                 self.write_settings(settings)
             yield
-        finally:
-            os.close(lock)

@@ -93,19 +93,24 @@ def claimed(folder: Path, wait: bool) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     for each in new:
         _sync(each.parent)
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise CheckpointError("another job is saving there now. Give each job a folder of its own.") from None
-        except OSError:  # some network file systems have no locks
-            pass
+    with locked(folder, "another job is saving there now. Give each job a folder of its own.", wait):
         _sweep(folder)
         try:
             yield
         finally:
             _sweep(folder)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, busy: str, wait: bool = False) -> Iterator[None]:
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                raise CheckpointError(busy) from None
+        yield
     finally:
         os.close(lock)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch.pytree import tree_leaves
-from shardwise.training.agreement import is_first, together
+from shardwise.training.agreement import together
 from shardwise.training.checkpoints.manifest import Manifest, check_size, claimed, commit, data_file
 from shardwise.training.checkpoints.model_state import ModelState, model_state_of
 from shardwise.training.checkpoints.optimizer_state import Optimizers, listed, merged_optimizer, store_optimizer
@@ -43,7 +43,7 @@ def save(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = 
 
         def prepare() -> Any:
             part.update(_describe(model_state, optimizer, extra, writes))
-            if is_first(group):
+            if index == 0:
                 # A plain model may be saved by every rank at once. They then take turns.
                 claim.enter_context(claimed(folder, wait=group is None))
             states = [fingerprint(each) for each in tree_leaves(rng) if isinstance(each, Tensor)]
@@ -66,7 +66,7 @@ def save(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = 
         parts = together(group, doing, write)
 
         def finish() -> None:
-            if is_first(group):
+            if index == 0:
                 for each in parts:
                     check_size(folder, each["file"])  # hosts that do not share the folder show here
                 commit(folder, _merged(parts))
