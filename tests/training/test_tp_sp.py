@@ -8,7 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 import shardwise as sw
-from shardwise.training.tensor_parallel import sequence_dims, tensor_plan
+from shardwise.training.batch import sequence_dims
+from shardwise.training.tensor_parallel import tensor_plan
 from tests import models
 from tests.tensor.oracle import values
 

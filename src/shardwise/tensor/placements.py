@@ -136,10 +136,14 @@ def shards_by_dim(placements: Sequence[Placement], ndim: int) -> dict[int, list[
 
 def to_layout(mesh: DeviceMesh, shape: Sequence[int], placements: Placements) -> Layout:
     placements = checked(mesh, placements)
-    shardings: list[Sharding] = [()] * len(shape)
-    for dim, shards in shards_by_dim(placements, len(shape)).items():
-        shardings[dim] = _to_sharding(shape[dim], shards, mesh.shape)
-    return Layout(mesh, shape, shardings, tuple(axis for axis, each in enumerate(placements) if each.is_partial()))
+    partial = tuple(axis for axis, each in enumerate(placements) if each.is_partial())
+    return Layout(mesh, shape, to_shardings(mesh.shape, shape, placements), partial)
+
+
+def to_shardings(grid: Sequence[int], shape: Sequence[int], placements: Sequence[Placement]) -> list[Sharding]:
+    """Each dim's sharding on a mesh of shape `grid`."""
+    by_dim = shards_by_dim(placements, len(shape))
+    return [_to_sharding(length, by_dim.get(dim, []), grid) for dim, length in enumerate(shape)]
 
 
 def _to_sharding(length: int, shards: list[tuple[int, Shard]], grid: Sequence[int]) -> Sharding:

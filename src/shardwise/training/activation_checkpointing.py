@@ -1,8 +1,8 @@
-"""Runs a block so that it keeps only its inputs, and runs again in backward as if for the first time."""
+"""Activation checkpointing: a block keeps only its inputs, and runs again in backward as if for the first time."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,25 +11,22 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise._torch.pytree import tree_leaves
 from shardwise._torch.saving import write_count
+from shardwise.mesh import DeviceMesh
+from shardwise.tensor import rng
 from shardwise.tensor.dtensor import DTensor
 
 Slot = tuple[nn.Module, str]
-Surroundings = Callable[[], AbstractContextManager[Any]]
 
 
 def recomputed(
-    forward: Callable[..., Any],
-    buffers: Sequence[Slot],
-    surroundings: Callable[[], Surroundings],
-    device: torch.device,
+    forward: Callable[..., Any], buffers: Sequence[Slot], mesh: DeviceMesh, device: torch.device
 ) -> Callable[..., Any]:
-    """`forward` with recomputation. `surroundings` captures the settings of the first run, for the second."""
     anchor = torch.empty(0, device=device)  # tells checkpoint whose random state and autocast to replay
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        return checkpoint(_Runs(forward, (args, kwargs), buffers, surroundings()), anchor, use_reentrant=False)
+        return checkpoint(_Runs(forward, (args, kwargs), buffers, rng.scope_of(mesh)), anchor, use_reentrant=False)
 
     return call
 
@@ -37,8 +34,10 @@ def recomputed(
 class _Runs:
     """The first run may write to its inputs, to a key-value cache and to buffers. Later runs get copies of the old."""
 
-    def __init__(self, forward: Callable[..., Any], inputs: Any, buffers: Sequence[Slot], replay: Surroundings) -> None:
-        self._forward, self._inputs, self._buffers, self._replay = forward, inputs, buffers, replay
+    def __init__(
+        self, forward: Callable[..., Any], inputs: Any, buffers: Sequence[Slot], scope: rng.Scope | None
+    ) -> None:
+        self._forward, self._inputs, self._buffers, self._scope = forward, inputs, buffers, scope
         self._has_run = False
         self._old_inputs: dict[int, tuple[Tensor, Tensor]] = {}  # the input is kept so that its id stays its own
         self._old_buffers: dict[Slot, Tensor] = {}
@@ -69,7 +68,8 @@ class _Runs:
                 "run the block again. Use the op's out-of-place form, as in x = x + block(x)."
             )
         args, kwargs = _copied(self._inputs, {key: old.clone() for key, (_, old) in self._old_inputs.items()})
-        with self._replay(), _buffers_replaced(self._old_buffers):
+        # In the ordinary loop, backward runs after the forward's scope has ended.
+        with nullcontext() if self._scope is None else rng.scope(*self._scope), _buffers_replaced(self._old_buffers):
             return self._forward(*args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 """Cuts a batch for the mesh and into microbatches, and checks that all ranks were given the same one."""
 
 import math
+import warnings
 import zlib
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,15 +14,18 @@ from shardwise.axes import BATCH_AXES
 from shardwise.collectives import all_gather_object
 from shardwise.errors import CollectiveError
 from shardwise.pipelining.rows import count, deal_rows, take
+from shardwise.sequence.batches import check_length_dim
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.gradients import enter
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.redistribute import move
 from shardwise.tensor.sharding import Factor, Sharding, is_simple, shard_index, simple_sharding
 from shardwise.training.state import State
-from shardwise.training.tensor_parallel import sequence_dims
 from shardwise.trees import Path, leaves, map_leaves, spell
 
+_TEXT_KEYS = ("input_ids", "inputs_embeds", "token_type_ids", "labels", "shift_labels")
+# These are small, and models build attention masks from them, for which every rank needs the whole length.
+_WHOLE_KEYS = ("mask", "position_ids")
 _SAMPLE_ROWS = 2  # the fewest that batch norm accepts
 
 
@@ -204,6 +208,33 @@ class Batch:
         layout = Layout(self.mesh, leaf.shape, cuts)
         cut = wrap(move(shard, given, layout).contiguous(), layout)
         return take(cut, 0, self._deal) if by_rows and self.microbatches > 1 else [cut] * self.microbatches
+
+
+def sequence_dims(batch: Mapping[str, Any], seq_dims: Mapping[str, int | None] | None) -> dict[str, int]:
+    """The dim that sp cuts, for each entry of the batch that it cuts. Text needs no entry in `seq_dims`."""
+    if not isinstance(seq_dims, Mapping | None):
+        raise TypeError(f"seq_dims maps batch keys to length dims, as in {{'latents': 2}}, and cannot be {seq_dims!r}.")
+    if seq_dims and not any(key in batch for key in seq_dims):
+        raise ValueError(f"seq_dims names {list(seq_dims)}, but the batch has {list(batch)}. Use the batch's keys.")
+    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
+    found: dict[str, Any] = {key: 1 for key, value in tensors.items() if _is_text(str(key), value, guess=not seq_dims)}
+    found = {key: dim for key, dim in (found | dict(seq_dims or {})).items() if dim is not None and key in batch}
+    for key in found.keys() & tensors.keys():
+        check_length_dim(found[key], tensors[key], f"batch[{key!r}]")
+    if not found:
+        warnings.warn(
+            f"The sp axis found no sequence to cut among {list(batch)}, so its ranks all do the same work. "
+            "Name the length dims, as in sw.parallelize(..., seq_dims={'latents': 2}).",
+            stacklevel=1,
+        )
+    return found
+
+
+def _is_text(key: str, value: Tensor, guess: bool) -> bool:
+    tokens = value.ndim == 2 and not value.is_floating_point() and not value.is_complex()
+    if key.removeprefix("decoder_") in _TEXT_KEYS:
+        return tokens or (value.ndim == 3 and key.endswith("embeds"))
+    return guess and tokens and not key.endswith(_WHOLE_KEYS)
 
 
 def _has_rows(leaf: Any) -> bool:

@@ -19,10 +19,10 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.training.loss import WeightFn
 from shardwise.training.models.signature import Signature, own_loss
 from shardwise.training.parallelize import parallelize
-from shardwise.training.passes import LossFn
 from shardwise.training.pretrained.load import Reader
 from shardwise.training.report import RankUse, Report
 from shardwise.training.state import list_entries, state_of
+from shardwise.training.step import LossFn
 
 # Many models compute norms and losses in float32 whatever their dtype, so float64 cannot be held to much more.
 _TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}

@@ -1,7 +1,6 @@
 """Puts a model's weights on the mesh: each rank keeps its shards of its stages' parameters, and all buffers."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,30 +10,20 @@ from shardwise.errors import ShardwiseError
 from shardwise.pipelining.pipe import Pipe
 from shardwise.tensor.dtensor import wrap
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.placements import Placement, Replicate, to_layout
+from shardwise.tensor.placements import Placement, to_layout
 from shardwise.tensor.redistribute import move
-from shardwise.training.fsdp.hooks import fsdp_placement
 from shardwise.training.optimizer_hooks import REPLACED, watch_optimizers
 from shardwise.training.pretrained.load import Reader
 from shardwise.training.state import Entry, State
 
 
-def choose_placements(state: State, plan: Mapping[str, Placement]) -> None:
-    mesh = state.compute_mesh
-    names = mesh.mesh_dim_names or ()
-    for entry in state.entries:
-        on = {"tp": next((plan[name] for name in entry.names if name in plan), Replicate())}
-        if "fsdp" in names and entry.is_parameter:
-            on["fsdp"] = fsdp_placement(entry, on["tp"], mesh.size("fsdp"))
-        entry.placements = tuple(on.get(name, Replicate()) for name in names)
-        try:
-            to_layout(mesh, entry.shape, entry.placements)
-        except ValueError as error:
-            raise ValueError(f"The plan does not fit {entry.names[0]} of shape {list(entry.shape)}: {error}") from None
-
-
 @torch.no_grad()
-def place_weights(state: State, read: Reader | None, stage_is_running: Callable[[], bool]) -> None:
+def distribute_weights(
+    state: State,
+    placements: Mapping[str, Sequence[Placement]],
+    read: Reader | None,
+    stage_is_running: Callable[[], bool],
+) -> None:
     """What is not read is the first rank's, so that replicas start equal however the ranks were seeded."""
     watch_optimizers()
     incomplete: dict[nn.Module, str] = {}
@@ -43,8 +32,7 @@ def place_weights(state: State, read: Reader | None, stage_is_running: Callable[
         attributes = {name: value for name, value in vars(old).items() if name != REPLACED}
         if entry.is_parameter and not isinstance(state.model, Pipe):  # a Pipe's still belong to the traced module
             vars(old)[REPLACED] = entry.names[0]
-        entry.held = not entry.is_parameter or state.pipeline.index in entry.holders
-        layout = to_layout(state.compute_mesh, entry.shape, entry.placements) if entry.is_parameter else None
+        layout = to_layout(state.compute_mesh, entry.shape, placements[entry.names[0]]) if entry.is_parameter else None
         whole = _first_ranks(state, entry, old) if read is None or read.keeps(entry) else None
         if not entry.held:
             _stand_in(entry, state.device)
@@ -63,19 +51,6 @@ def place_weights(state: State, read: Reader | None, stage_is_running: Callable[
     incomplete.pop(state.model, None)  # calling the whole model is always right
     for module, name in incomplete.items():
         module.register_forward_pre_hook(_guard(name, stage_is_running))
-
-
-@contextmanager
-def plain_parameters(state: State) -> Iterator[None]:
-    """Meanwhile the modules hold their parameters' shards, which collect the gradients as they always do."""
-    held = [(*slot, parameter) for entry, parameter in state.parameters() for slot in entry.slots]
-    for module, attribute, parameter in held:
-        module._parameters[attribute] = parameter._local
-    try:
-        yield
-    finally:
-        for module, attribute, parameter in held:
-            module._parameters[attribute] = parameter
 
 
 def _first_ranks(state: State, entry: Entry, tensor: Tensor) -> Tensor:

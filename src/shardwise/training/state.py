@@ -1,4 +1,4 @@
-"""What `parallelize` knows about a model that it has taken over."""
+"""What `parallelize` knows about a model that it has put on a mesh."""
 
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.mesh import DeviceMesh
-from shardwise.tensor.placements import Placement
 from shardwise.transport.group import Group
 
 STATE_ATTRIBUTE = "_shardwise_state"
@@ -24,7 +23,6 @@ class Entry:
     slots: list[tuple[nn.Module, str]] = field(default_factory=list)  # the module and attribute of each name
     saved: bool = True  # False for a buffer that state dicts leave out
     holders: tuple[int, ...] = (0,)  # places on the pp axis; the first is the one whose copy counts
-    placements: tuple[Placement, ...] = ()  # on the compute mesh
     held: bool = True
 
     @property
@@ -45,7 +43,6 @@ class State:
     compute: Group
     device: torch.device
     entries: list[Entry]
-    blocks: dict[str, nn.Module]  # those that this rank runs
 
     def parameters(self) -> list[tuple[Entry, Any]]:
         """The parameters that this rank holds, each a DTensor."""

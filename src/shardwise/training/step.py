@@ -1,8 +1,9 @@
 """The two calls of a model on a mesh: a forward on the whole batch, and a training step in microbatches."""
 
 import warnings
-from collections.abc import Mapping
-from contextlib import nullcontext
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -10,19 +11,25 @@ from torch import Tensor, nn
 
 from shardwise import collectives
 from shardwise.errors import ShardwiseError
-from shardwise.pipelining.executor import Executor, Weights, with_early_last_gradients
-from shardwise.pipelining.schedule import Schedule
+from shardwise.pipelining.executor import Executor, Message, Weights, with_early_last_gradients
+from shardwise.pipelining.pipe import Pipe
+from shardwise.sequence.context_parallel import attention_method
+from shardwise.tensor import rng
+from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.grad_reduction import deferred
-from shardwise.training import gradients
+from shardwise.tensor.rules.loss import SeenLoss, watching_losses
+from shardwise.training import gradients, mixed_precision
 from shardwise.training.batch import Batch, Passing
-from shardwise.training.fsdp.hooks import ShardedWeights
-from shardwise.training.loss import Outcome, WeightFn
-from shardwise.training.models.signature import Signature, keep_padding
-from shardwise.training.passes import Evaluation, LossFn, Training
-from shardwise.training.pipeline.split import Division
-from shardwise.training.rng import Randomness
+from shardwise.training.fsdp.hooks import GatheredWeights
+from shardwise.training.loss import LossWeights, Outcome, WeightFn, Weighting
+from shardwise.training.models.signature import Signature, keep_padding, own_loss
+from shardwise.training.pipeline.stages import Call, Stages
+from shardwise.training.plan import ParallelPlan
+from shardwise.training.rng import Randomness, keys_for
 from shardwise.training.state import State
 from shardwise.trees import Path, map_leaves
+
+LossFn = Callable[[Any, Mapping[str, Any]], Tensor]
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -30,34 +37,25 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 class Steps:
     """What lasts from one call to the next."""
 
-    def __init__(
-        self,
-        state: State,
-        schedule: Schedule,
-        division: Division,
-        weights: ShardedWeights,
-        seq_dims: Mapping[str, int] | None,
-        attention: str,
-        may_run_plain: bool,
-    ) -> None:
-        self.state, self.schedule, self.division, self.weights = state, schedule, division, weights
-        self.seq_dims, self.attention, self.may_run_plain = seq_dims, attention, may_run_plain
+    def __init__(self, state: State, plan: ParallelPlan, stages: Stages, weights: GatheredWeights) -> None:
+        self.state, self.plan, self.stages, self.weights = state, plan, stages, weights
+        self.may_run_plain = state.compute.size == 1 and plan.compute_dtype is None and not any(plan.wrappers.values())
         keep_padding(state.model)
         self.signature = Signature(state.model)
         self.randomness = Randomness(state.device)
         self.own_forward = state.model.forward
-        self.running = False
         self._executors: dict[tuple[int, bool], Executor] = {}
         self._batch_norms = {name: each for name, each in state.model.named_modules() if isinstance(each, _BATCH_NORMS)}
-        for block in dict.fromkeys(state.blocks.values()):
+        mine = (
+            name for name, stage in plan.split.stage_of.items() if plan.schedule.rank_of(stage) == state.pipeline.index
+        )
+        for block in () if isinstance(state.model, Pipe) else dict.fromkeys(map(state.model.get_submodule, mine)):
             block.register_forward_hook(self.randomness.next_block)
-        self._warn_of_batch_statistics(schedule.microbatches)
+        self._warn_of_batch_statistics(plan.schedule.microbatches)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's forward on the whole batch, as one microbatch."""
-        if self.running:
-            return self.own_forward(*args, **kwargs)
-        state, pipelined = self.state, self.schedule.stages > 1
+        state, pipelined = self.state, self.plan.schedule.stages > 1
         names = self.signature.positional
         positional = [names[place] if place < len(names) else f"args[{place}]" for place in range(len(args))]
         if twice := kwargs.keys() & positional:
@@ -65,7 +63,7 @@ class Steps:
         declared = {name: kwargs[name] for name in self.signature.names if name in kwargs}  # the main input first
         tree = dict(zip(positional, args, strict=True)) | declared | kwargs
         cache_off = {key: off for key, off in self.signature.cache_off().items() if pipelined and not tree.get(key)}
-        work = Evaluation(self, Batch(state, tree, 1, self.seq_dims, Passing(positional, (), cache_off, False)))
+        work = Evaluation(self, Batch(state, tree, 1, self.plan.seq_dims, Passing(positional, (), cache_off, False)))
         training = torch.is_grad_enabled()
         with torch.set_grad_enabled(training and not pipelined):
             work.run(self._executor(1, forward_only=True))
@@ -81,7 +79,7 @@ class Steps:
         """Adds the whole batch's gradient to `.grad`, and gives its loss as a plain tensor on every rank.
 
         Args:
-            batch: The model's keyword arguments: the whole batch on every rank, or DTensors that are cut by rows.
+            batch: The model's keyword arguments: the whole batch on every rank, or DTensors that are sharded by samples.
             loss_fn: Gives a microbatch's mean loss from the model's output and the microbatch; by default `.loss`.
             weight_fn: Gives the count that a microbatch's mean is over; by default, what its loss divided by.
         """
@@ -91,7 +89,7 @@ class Steps:
         work = Training(self, rows, loss_fn, weight_fn)
         held = state.parameters()
         parameters = [parameter for _, parameter in held]
-        in_one_go = rows.microbatches == self.schedule.stages == 1
+        in_one_go = rows.microbatches == self.plan.schedule.stages == 1
         tied = {id(parameter._local) for entry, parameter in held if len(entry.names) > 1}
         shards = Weights({id(parameter._local) for parameter in parameters}, tied)
         with torch.enable_grad(), nullcontext() if in_one_go else gradients.earlier_gradients_aside(state):
@@ -122,13 +120,13 @@ class Steps:
                 "give a loss_fn, which alone would receive it."
             )
         passing = Passing((), withheld, self.signature.cache_off(), shares_single_rows=True)
-        rows = Batch(self.state, batch, self.schedule.microbatches, self.seq_dims, passing)
+        rows = Batch(self.state, batch, self.plan.schedule.microbatches, self.plan.seq_dims, passing)
         rows.check_trainable()
         return rows
 
-    def _finish(self, work: Training) -> Outcome:
+    def _finish(self, work: "Training") -> Outcome:
         """Only the last stage knows the loss and what was wrong with it, and all ranks must hear of both."""
-        state, last = self.state, self.schedule.rank_of(self.schedule.stages - 1)
+        state, last = self.state, self.plan.schedule.rank_of(self.plan.schedule.stages - 1)
         outcome = work.weighting.outcome() if state.pipeline.index == last else Outcome()
         outcome = outcome._replace(warning=outcome.warning or work.loss_weights.warning)
         reports = [(outcome, self.randomness.drew, gradients.tied_with_gradients(state))]
@@ -143,7 +141,7 @@ class Steps:
         return outcome
 
     def _from_last_stage(self, output: Any) -> Any:
-        pipeline, last = self.state.pipeline, self.schedule.rank_of(self.schedule.stages - 1)
+        pipeline, last = self.state.pipeline, self.plan.schedule.rank_of(self.plan.schedule.stages - 1)
         if pipeline.index != last:
             return collectives.recv(last, group=pipeline)
         for other in range(pipeline.size):
@@ -154,7 +152,7 @@ class Steps:
     def _executor(self, microbatches: int, forward_only: bool = False) -> Executor:
         key = (microbatches, forward_only)
         if key not in self._executors:
-            schedule = self.schedule.first(microbatches)
+            schedule = self.plan.schedule.first(microbatches)
             self._executors[key] = Executor(
                 # Sharded or converted weights would have to be fetched for both halves of a split backward.
                 with_early_last_gradients(schedule) if self.may_run_plain else schedule,
@@ -173,6 +171,132 @@ class Steps:
                 "whole batch's. Use microbatches=1, put the norm in eval mode, or use a norm within each sample.",
                 stacklevel=1,
             )
+
+
+class _Passes(ABC):
+    def __init__(self, steps: Steps, batch: Batch, function: Callable[..., Any]) -> None:
+        self._steps, self._batch, self._function = steps, batch, function
+        self._seed = batch.agree(steps.randomness.begin_step())
+        self._run_stage, may_draw = steps.stages.prepare(batch, steps.randomness.next_block)
+        # Where a stage has one rank, DTensors would only add their overhead, unless dropout needs their row numbers.
+        self._plain = steps.may_run_plain and not may_draw
+        self._keys: dict[tuple[int, int], Callable[[], int]] = {}
+
+    def run(self, executor: Executor, weights: Weights | None = None) -> None:
+        with _plain_parameters(self._steps.state) if self._plain else nullcontext():
+            executor.run(self, weights)
+
+    def forward(self, stage: int, microbatch: int, received: Message | None) -> Message:
+        steps = self._steps
+        self._keys[stage, microbatch] = keys_for(microbatch)
+        part = self._batch.microbatch(microbatch)
+
+        def run() -> Any:
+            given = map_leaves(_shard, part) if self._plain else part
+            with _own_forward(steps.state.model, steps.own_forward):
+                return self._run_stage(stage, received, Call(self._function, *self._batch.passing.arguments(given)))
+
+        with (
+            self.backward_context(stage, microbatch),
+            steps.randomness.forward(self._seed, microbatch),
+            steps.weights.forward(),
+            mixed_precision.autocast(steps.state.device, steps.plan.compute_dtype),
+        ):
+            return run() if stage + 1 < steps.plan.schedule.stages else Message(None, self._end(microbatch, part, run))
+
+    @contextmanager
+    def backward_context(self, stage: int, microbatch: int) -> Iterator[None]:
+        """Forward needs it too. Backward does because it may run parts of forward again."""
+        batch = self._batch
+        rows = None if batch.microbatches == 1 else batch.rows_of(microbatch)
+        with rng.scope(self._keys[stage, microbatch], rows, batch.rows), attention_method(self._steps.plan.attention):
+            yield
+
+    @abstractmethod
+    def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
+        """Runs the last stage, and gives what is to be differentiated."""
+
+
+class Evaluation(_Passes):
+    """A forward whose result is the model's output."""
+
+    def __init__(self, steps: Steps, batch: Batch) -> None:
+        super().__init__(steps, batch, steps.own_forward)  # the model's hooks have run already
+        self.output: Any = None
+
+    def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
+        self.output = map_leaves(_for_the_caller, run())
+        return []
+
+
+class Training(_Passes):
+    """Forwards that end in a weighted loss."""
+
+    def __init__(self, steps: Steps, batch: Batch, loss_fn: LossFn | None, weight_fn: WeightFn | None) -> None:
+        super().__init__(steps, batch, steps.state.model)
+        self._loss_fn = loss_fn
+        self.weighting = Weighting(batch, weight_fn)
+        self.loss_weights = LossWeights(steps.state)
+
+    def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
+        watching: AbstractContextManager[list[SeenLoss]] = (
+            watching_losses() if self.weighting.watches else nullcontext([])
+        )
+        with watching as ops:
+            output = run()
+            if self._plain and self._loss_fn is not None:  # the dry run did not see whether that draws
+                output = map_leaves(lambda _, leaf: self._batch.lifted(leaf, microbatch), output)
+            loss = own_loss(output) if self._loss_fn is None else self.loss_weights.watch(self._loss_fn, output, part)
+        # The other stages wait for gradients, so the step goes on, and all ranks raise at its end.
+        if error := _fault_of(loss, self._loss_fn):
+            self.weighting.error = error
+            return []
+        return self.weighting.weighted(microbatch, loss if not loss.ndim else loss.reshape(()), ops)
+
+
+@contextmanager
+def _own_forward(model: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile calling the model runs its hooks and its own forward, as it did before `parallelize`."""
+    outer, vars(model)["forward"] = model.forward, forward
+    try:
+        yield
+    finally:
+        vars(model)["forward"] = outer
+
+
+@contextmanager
+def _plain_parameters(state: State) -> Iterator[None]:
+    """Meanwhile the modules hold their parameters' shards, which collect the gradients as they always do."""
+    held = [(*slot, parameter) for entry, parameter in state.parameters() for slot in entry.slots]
+    for module, attribute, parameter in held:
+        module._parameters[attribute] = parameter._local
+    try:
+        yield
+    finally:
+        for module, attribute, parameter in held:
+            module._parameters[attribute] = parameter
+
+
+def _shard(_: Path, value: Any) -> Any:
+    return value._local if isinstance(value, DTensor) else value
+
+
+def _for_the_caller(_: Path, value: Any) -> Any:
+    """Where a loss may yet be computed from it, an output stays sharded, which saves gathering the logits."""
+    if isinstance(value, DTensor) and not (value.ndim and torch.is_grad_enabled()):
+        return value.full_tensor()
+    return value
+
+
+def _fault_of(loss: Any, loss_fn: LossFn | None) -> str | None:
+    if loss is None and loss_fn is None:
+        return "The model's output has no loss. Put labels in the batch, or give forward_backward a loss_fn."
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        return f"The loss must be a tensor with one number, the mean over the batch, but it is {found}."
+    if not loss.requires_grad:
+        return "The loss depends on no parameter that requires a gradient. Unfreeze some, and do not detach the output."
+    return None
 
 
 def _without_backward(_: Path, value: Any) -> Any:

@@ -1,17 +1,15 @@
-"""How the tp axis cuts a model's weights, and the sp axis its inputs.
+"""Tensor parallelism: how the tp axis shards a model's weights.
 
 A plan only decides traffic and memory. The op rules give the one-device result under any plan.
 """
 
 import difflib
-import warnings
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from shardwise.sequence.batches import check_length_dim
 from shardwise.tensor.placements import Placement, Replicate, Shard
 from shardwise.tensor.sharding import even_sizes
 from shardwise.training.models.projections import (
@@ -23,10 +21,6 @@ from shardwise.training.models.projections import (
     heads_of,
     without_adapters,
 )
-
-_TEXT_KEYS = ("input_ids", "inputs_embeds", "token_type_ids", "labels", "shift_labels")
-# These are small, and models build attention masks from them, for which every rank needs the whole length.
-_WHOLE_KEYS = ("mask", "position_ids")
 
 Choices = Iterator[tuple[Tensor, Placement]]
 Path = tuple[str, ...]
@@ -132,30 +126,3 @@ def _shard(dim: int, length: int, parts: int | None, ranks: int, blocks: int = 1
     if parts is None:
         return Shard(dim, blocks=blocks)
     return Shard(dim, even_sizes(parts, ranks), blocks=blocks, unit=length // parts)
-
-
-def sequence_dims(batch: Mapping[str, Any], seq_dims: Mapping[str, int | None] | None) -> dict[str, int]:
-    """The dim that sp cuts, for each entry of the batch that it cuts. Text needs no entry in `seq_dims`."""
-    if not isinstance(seq_dims, Mapping | None):
-        raise TypeError(f"seq_dims maps batch keys to length dims, as in {{'latents': 2}}, and cannot be {seq_dims!r}.")
-    if seq_dims and not any(key in batch for key in seq_dims):
-        raise ValueError(f"seq_dims names {list(seq_dims)}, but the batch has {list(batch)}. Use the batch's keys.")
-    tensors = {key: value for key, value in batch.items() if isinstance(value, Tensor)}
-    found: dict[str, Any] = {key: 1 for key, value in tensors.items() if _is_text(str(key), value, guess=not seq_dims)}
-    found = {key: dim for key, dim in (found | dict(seq_dims or {})).items() if dim is not None and key in batch}
-    for key in found.keys() & tensors.keys():
-        check_length_dim(found[key], tensors[key], f"batch[{key!r}]")
-    if not found:
-        warnings.warn(
-            f"The sp axis found no sequence to cut among {list(batch)}, so its ranks all do the same work. "
-            "Name the length dims, as in sw.parallelize(..., seq_dims={'latents': 2}).",
-            stacklevel=1,
-        )
-    return found
-
-
-def _is_text(key: str, value: Tensor, guess: bool) -> bool:
-    tokens = value.ndim == 2 and not value.is_floating_point() and not value.is_complex()
-    if key.removeprefix("decoder_") in _TEXT_KEYS:
-        return tokens or (value.ndim == 3 and key.endswith("embeds"))
-    return guess and tokens and not key.endswith(_WHOLE_KEYS)

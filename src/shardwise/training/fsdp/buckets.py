@@ -1,4 +1,4 @@
-"""Gathers some parameters along fsdp in one call, and reduce-scatters their gradients in one call."""
+"""All-gathers a bucket of parameters along fsdp in one call, and reduce-scatters their gradients in one call."""
 
 import ctypes
 import math
@@ -10,25 +10,40 @@ import torch
 from torch import Tensor
 
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.placements import Placement, Replicate, Shard
 from shardwise.tensor.redistribute import move
-from shardwise.tensor.sharding import blocks_of
+from shardwise.tensor.sharding import blocks_of, chunk_sizes
 from shardwise.transport.group import Group
 
+_TOLERATED_IMBALANCE = 1.15  # an earlier dim is gathered with fewer copies, which is worth somewhat unequal shards
 _ALWAYS_MAPPED = 32 << 20
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def fsdp_placement(shape: torch.Size, tp_placement: Placement, fsdp_size: int) -> Placement:
+    """Where a parameter rests on the fsdp axis: sharded on the first dim that divides about as evenly as any."""
+    if not shape.numel() or not shape:
+        return Replicate()
+    blocks = [1] * len(shape)
+    if isinstance(tp_placement, Shard) and -len(blocks) <= tp_placement.dim < len(blocks):
+        blocks[tp_placement.dim] = tp_placement.blocks  # so that fsdp shards inside the shards that tp leaves
+    lengths = [max(length // count, 1) for length, count in zip(shape, blocks, strict=True)]
+    largest = [chunk_sizes(length, fsdp_size)[0] / length for length in lengths]
+    dim = next(dim for dim, share in enumerate(largest) if share <= _TOLERATED_IMBALANCE * min(largest))
+    return Shard(dim, blocks=blocks[dim])
 
 
 class Weight:
     """A parameter, and the form in which it is computed with: whole along fsdp, and in `dtype` if that is given.
 
     The gathered form is `rows` runs of elements, and each run holds a stretch from every rank in turn. With one run, as
-    when dim 0 is cut, it is simply the shards one after another, and needs no copy.
+    when dim 0 is sharded, it is simply the shards one after another, and needs no copy.
     """
 
     def __init__(self, parameter: DTensor, axis: int | None, dtype: torch.dtype | None) -> None:
         self.parameter, self.dtype = parameter, dtype
         self.layout = resting = parameter._layout
-        self.counts: list[int] = []  # the elements in each rank's shard; empty if fsdp does not cut it
+        self.counts: list[int] = []  # the elements in each rank's shard; empty if fsdp does not shard it
         if axis is None or axis not in resting.homes:
             return
         dim, place = resting.homes[axis], resting.coordinate
@@ -64,13 +79,13 @@ class Weight:
         shard.copy_(torch.where(gathered == shard.to(gathered.dtype), shard, gathered))
 
 
-class Bundle:
-    """Weights that are gathered together. `name` tells ranks that gather different bundles of one size apart."""
+class Bucket:
+    """Weights that are gathered together. `name` tells ranks that gather different buckets of one size apart."""
 
     def __init__(self, name: str, weights: Sequence[Weight], group: Group) -> None:
         self.name, self.weights, self.group = name, weights, group
-        self._cut = [place for place, weight in enumerate(weights) if weight.counts]
-        self._counts = [weights[place].counts for place in self._cut]
+        self._sharded = [place for place, weight in enumerate(weights) if weight.counts]
+        self._counts = [weights[place].counts for place in self._sharded]
         self._is_huge = any(
             weight.parameter.is_cpu and sum(weight.counts) * weight.parameter.itemsize >= _ALWAYS_MAPPED
             for weight in weights
@@ -81,20 +96,20 @@ class Bundle:
         if self._is_huge and _trim_heap is not None:
             _trim_heap(0)
 
-    def start(self, ahead: bool = False) -> Callable[[], list[Tensor]]:
-        """Gives a function that gives the gathered forms. With `ahead` the transfer goes on until that is called."""
+    def start(self, prefetch: bool = False) -> Callable[[], list[Tensor]]:
+        """Gives a function that gives the gathered forms. With `prefetch` the transfer goes on until that is called."""
         values = [weight.parameter._local.detach().to(dtype=weight.dtype) for weight in self.weights]
-        sent = [values[place].contiguous().view(-1) for place in self._cut]
+        sent = [values[place].contiguous().view(-1) for place in self._sharded]
         self.make_room()
         received = [shard.new_empty(sum(counts)) for shard, counts in zip(sent, self._counts, strict=True)]
-        gather = self.group.start_all_gather if ahead else self.group.all_gather
+        gather = self.group.start_all_gather if prefetch else self.group.all_gather
         wait = gather(sent, received, self._counts, note=self.name) if sent else None
 
         def finish() -> list[Tensor]:
             if wait is not None:
                 wait()
             sent.clear()
-            for place, flat in zip(self._cut, received, strict=True):
+            for place, flat in zip(self._sharded, received, strict=True):
                 values[place] = self.weights[place].joined(flat)
             return values
 
@@ -106,12 +121,12 @@ class Bundle:
         shards = [weight.parameter._local for weight in self.weights]
         places = [place for place, shard in enumerate(shards) if shard.requires_grad]
         if places and torch.is_grad_enabled():
-            tracked = _Gathered.apply((self, places, result), *(shards[place] for place in places))
+            tracked = _AllGather.apply((self, places, result), *(shards[place] for place in places))
             for place, value in zip(places, tracked, strict=True):
                 result[place] = value
         return result
 
-    def reduced(self, places: Sequence[int], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def reduce_scattered(self, places: Sequence[int], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The shards' gradients, summed in their own dtype. A weight that was not used has none, on every rank."""
         results: list[Tensor | None] = []
         reached, sent, received = [], [], []
@@ -134,13 +149,13 @@ class Bundle:
         return results
 
 
-class _Gathered(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gathered: tuple[Bundle, list[int], list[Tensor]], *shards: Tensor) -> tuple[Tensor, ...]:
-        ctx.bundle, ctx.places, values = gathered
+    def forward(ctx: Any, gathered: tuple[Bucket, list[int], list[Tensor]], *shards: Tensor) -> tuple[Tensor, ...]:
+        ctx.bucket, ctx.places, values = gathered
         ctx.set_materialize_grads(False)
         return tuple(values[place] for place in ctx.places)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.bundle.reduced(ctx.places, gradients)
+        return None, *ctx.bucket.reduce_scattered(ctx.places, gradients)

@@ -1,7 +1,7 @@
 """Frees gathered weights after forward, and brings them back for backward.
 
 Where autograd would save a gathered weight, it saves a note of which one it was. Reading the note gathers the weight's
-bundle again. A rank keeps only the bundle that it gathered last, and the next one if that can arrive meanwhile.
+bucket again. A rank keeps only the bucket that it gathered last, and the next one if that can arrive meanwhile.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,82 +14,82 @@ from torch.autograd.graph import saved_tensors_hooks
 from shardwise._torch.saving import active_saving_hooks, base_of, write_count
 from shardwise._torch.tensors import after_backward, current_backward
 from shardwise.tensor.dtensor import DTensor
-from shardwise.training.fsdp.buckets import Bundle
+from shardwise.training.fsdp.buckets import Bucket
 
 
 def in_backward() -> bool:
     return current_backward() != -1
 
 
-class Shelf:
+class PrefetchCache:
     """The gathered weights at hand. Which they are never depends on the rank, so neither do its calls."""
 
     def __init__(self, overlaps: bool) -> None:
         self._overlaps = overlaps
-        self._held: tuple[Bundle, list[Tensor]] | None = None
-        self._coming: tuple[Bundle, Callable[[], list[Tensor]]] | None = None
-        # The order of the bundles is learned, for forward and for backward, since only running the model tells it.
-        self._successors: dict[tuple[bool, Bundle], Bundle] = {}
-        self._previous: tuple[bool, Bundle] | None = None
+        self._held: tuple[Bucket, list[Tensor]] | None = None
+        self._prefetching: tuple[Bucket, Callable[[], list[Tensor]]] | None = None
+        # The order of the buckets is learned, for forward and for backward, since only running the model tells it.
+        self._successors: dict[tuple[bool, Bucket], Bucket] = {}
+        self._previous: tuple[bool, Bucket] | None = None
         self._cleared_after = -1
         self.in_forward = False
 
-    def fetch(self, bundle: Bundle) -> list[Tensor]:
+    def fetch(self, bucket: Bucket) -> list[Tensor]:
         """Forward always gathers afresh, since the weights may have changed. Backward takes what is at hand."""
         backward = in_backward()
         if backward and self._cleared_after != current_backward():
             self._cleared_after = current_backward()
             after_backward(self.end_pass)
-        if not (backward and self._held is not None and self._held[0] is bundle):
-            self._held = None  # first, so that the new bundle can take its memory
-            self._held = bundle, self._arrived(bundle) or bundle.start()()
+        if not (backward and self._held is not None and self._held[0] is bucket):
+            self._held = None  # first, so that the new bucket can take its memory
+            self._held = bucket, self._arrived(bucket) or bucket.start()()
         values = self._held[1]
-        if self._overlaps and (backward or self.in_forward) and self._previous != (backward, bundle):
-            self._look_ahead(backward, bundle)
+        if self._overlaps and (backward or self.in_forward) and self._previous != (backward, bucket):
+            self._prefetch(backward, bucket)
         if not backward and not (self.in_forward and torch.is_grad_enabled()):
             self._held = None
         return values
 
-    def fetch_alone(self, bundle: Bundle) -> list[Tensor]:
+    def fetch_alone(self, bucket: Bucket) -> list[Tensor]:
         """A single weight, which displaces nothing. In a block that checkpoints its parts, backward has it at hand."""
-        if in_backward() and self._held is not None and bundle.weights[0] in self._held[0].weights:
-            return [self._held[1][self._held[0].weights.index(bundle.weights[0])]]
-        return bundle.start()()
+        if in_backward() and self._held is not None and bucket.weights[0] in self._held[0].weights:
+            return [self._held[1][self._held[0].weights.index(bucket.weights[0])]]
+        return bucket.start()()
 
     def end_pass(self, keep_last: bool = False) -> None:
-        """Backward begins with the bundle that forward ended with, so that one is worth keeping in between."""
+        """Backward begins with the bucket that forward ended with, so that one is worth keeping in between."""
         self._arrived(None)
         self._previous = None
         if not keep_last:
             self._held = None
 
-    def _arrived(self, bundle: Bundle | None) -> list[Tensor] | None:
-        """Ends the transfer that is under way, and gives its result if it was that of `bundle`."""
-        if self._coming is None:
+    def _arrived(self, bucket: Bucket | None) -> list[Tensor] | None:
+        """Ends the transfer that is under way, and gives its result if it was that of `bucket`."""
+        if self._prefetching is None:
             return None
-        (guess, finish), self._coming = self._coming, None
+        (guess, finish), self._prefetching = self._prefetching, None
         values = finish()
-        return values if guess is bundle else None
+        return values if guess is bucket else None
 
-    def _look_ahead(self, backward: bool, bundle: Bundle) -> None:
+    def _prefetch(self, backward: bool, bucket: Bucket) -> None:
         if self._previous is not None:
-            self._successors[self._previous] = bundle
-        self._previous = backward, bundle
+            self._successors[self._previous] = bucket
+        self._previous = backward, bucket
         successor = self._successors.get(self._previous)
-        if successor is not None and self._coming is None:
-            self._coming = successor, successor.start(ahead=True)
+        if successor is not None and self._prefetching is None:
+            self._prefetching = successor, successor.start(prefetch=True)
 
 
 class _Note(NamedTuple):
-    """Stands for a view of one of a bundle's gathered weights."""
+    """Stands for a view of one of a bucket's gathered weights."""
 
-    bundle: Bundle
+    bucket: Bucket
     place: int
     writes: int  # to the parameter, when the view was saved
     view: tuple[Any, ...]  # its size, strides and offset
 
 
-def saving_notes(shelf: Shelf, bundle: Bundle, values: Sequence[Tensor]) -> saved_tensors_hooks:
+def saving_notes(cache: PrefetchCache, bucket: Bucket, values: Sequence[Tensor]) -> saved_tensors_hooks:
     """Meanwhile autograd does not hold on to `values`. All else is saved as it would be, by the user's hooks if any."""
     # Autograd keeps these functions, so they must not refer to the values themselves.
     places = {(id(value), value.dtype): place for place, value in enumerate(values)}
@@ -100,13 +100,13 @@ def saving_notes(shelf: Shelf, bundle: Bundle, values: Sequence[Tensor]) -> save
         if place is None or tensor.is_conj():
             return other_pack(tensor)
         view = (tensor.shape, tensor.stride(), tensor.storage_offset())
-        return _Note(bundle, place, write_count(bundle.weights[place].parameter._local), view)
+        return _Note(bucket, place, write_count(bucket.weights[place].parameter._local), view)
 
     def unpack(packed: Any) -> Tensor:
         if type(packed) is not _Note:
             return other_unpack(packed)
-        _unpack_checked((packed.bundle.weights[packed.place].parameter._local, packed.writes))
-        return shelf.fetch(packed.bundle)[packed.place].as_strided(*packed.view)
+        _unpack_checked((packed.bucket.weights[packed.place].parameter._local, packed.writes))
+        return cache.fetch(packed.bucket)[packed.place].as_strided(*packed.view)
 
     return saved_tensors_hooks(pack, unpack)
 

@@ -52,7 +52,7 @@ class Skeleton:
 
     def __init__(self, model: nn.Module, entries: Sequence[Entry], device: torch.device) -> None:
         self._original = model
-        self._device = device
+        self.device = device
         self._weights = [_stand_in(entry, device) for entry in entries]
         copies: dict[int, Any] = {}
         for module in model.modules():
@@ -63,7 +63,7 @@ class Skeleton:
                     copies[id(value)] = (
                         torch.zeros_like(value, device=device) if value.is_meta else value.detach().clone()
                     )
-        copies |= {id(entry.tensor): weight for entry, weight in zip(entries, self._weights, strict=True)}
+        copies |= {id(getattr(*entry.slots[0])): weight for entry, weight in zip(entries, self._weights, strict=True)}
         try:
             self._model = copy.deepcopy(model, copies)
         except Exception as error:
@@ -80,8 +80,8 @@ class Skeleton:
         for name, module in self._model.named_modules():
             module.training = modes.get(name, module.training)
         tracer = _Tracer(self._weights)
-        generators = generators_of(self._device)
-        devices = [] if self._device.type == "cpu" else [self._device]
+        generators = generators_of(self.device)
+        devices = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(devices), torch.enable_grad(), self._stubs.diverting(tracer.visit):
             before = [generator.get_state() for generator in generators]
             try:
@@ -96,8 +96,7 @@ class Skeleton:
 
 
 def _stand_in(entry: Entry, device: torch.device) -> Tensor:
-    tensor = entry.tensor
-    assert tensor is not None
+    tensor = getattr(*entry.slots[0])
     if not entry.is_parameter and not tensor.is_meta:
         return tensor.detach().to(device, copy=True)
     zeros = torch.zeros((), dtype=entry.dtype, device=device).expand(entry.shape)

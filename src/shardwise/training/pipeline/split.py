@@ -1,73 +1,192 @@
-"""How a model divides into stages, and the two simple ways: not at all, or where a Pipe was cut."""
+"""Splits a model into stages: which stage runs each block, which ranks hold each weight, and what must be sent."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+import bisect
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
-from shardwise.pipelining.executor import Message
-from shardwise.pipelining.pipe import Pipe, as_tuple
-from shardwise.pipelining.schedule import Schedule
-from shardwise.training.batch import Batch
-from shardwise.training.pipeline.stubs import pack, unpack
+import torch
+from torch import Tensor, nn
+
+from shardwise.pipelining import Pipe, Schedule
+from shardwise.training.models.blocks import Block, find_blocks
+from shardwise.training.models.signature import Signature, likely_inputs, refuse_per_block_outputs
+from shardwise.training.pipeline import balance
+from shardwise.training.pipeline.dry_run import Flow, Skeleton, Source
 from shardwise.training.state import Entry
-from shardwise.trees import is_keyed
+from shardwise.trees import map_leaves
+
+_GIVE_A_SAMPLE = "Pass a batch like this one to sw.parallelize as sample=, so that the stages are made for it."
 
 
-class Call(NamedTuple):
-    """The model's forward on one microbatch."""
-
-    function: Callable[..., Any]
-    args: list[Any]
-    kwargs: dict[str, Any]
+class StageSplit(NamedTuple):
+    stage_of: Mapping[str, int]  # by block; a Pipe's own stages stand for blocks
+    holders: Mapping[str, tuple[int, ...]]  # by tensor, its places on the pp axis
 
 
-class Prepared(NamedTuple):
-    """A division, ready for one batch."""
+class Route(NamedTuple):
+    """How one kind of batch goes through the stages."""
 
-    # Runs a stage on what the stage before it sent. The last gives the model's output, the others a Message.
-    run_stage: Callable[[int, Message | None, Call], Any]
-    may_draw: bool = True  # whether the model may use random values
-
-
-class Division(Protocol):
-    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
-        """`skip_block` moves the random state past a block that has no hook to do so, or is not run."""
+    calls: list[str]  # the blocks' names, in the order of their calls
+    bounds: list[int]  # stage s makes the calls from bounds[s] up to bounds[s + 1]
+    carried: list[set[int]]  # for each stage, the calls whose outputs the stages after it need
+    draws: bool
 
 
-class Undivided:
-    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
-        return Prepared(lambda stage, received, call: call.function(*call.args, **call.kwargs))
+def split_into_stages(
+    model: nn.Module,
+    entries: Sequence[Entry],
+    schedule: Schedule,
+    cuts: Sequence[str] | None,
+    sample: Mapping[str, Any] | None,
+    device: torch.device,
+) -> StageSplit:
+    if isinstance(model, Pipe):
+        if cuts is not None:
+            raise ValueError("A Pipe is already split. Leave out cuts=, and give pipeline() a split_spec.")
+        return _split_pipe(model, entries, schedule)
+    blocks = find_blocks(model)
+    if schedule.stages == 1:
+        balance.places_of(blocks, cuts or ())  # a script may keep its cuts when it drops pp, but not a wrong name
+        return _frozen({block.name: 0 for block in blocks}, entries, [{0}] * len(entries), schedule)
+    if not blocks:
+        raise ValueError(
+            f"A pipeline splits a model between repeated blocks, but this {type(model).__name__} has no ModuleList "
+            "or Sequential with weights, and no two layers of one class. Split it with "
+            "shardwise.pipelining.pipeline, and pass the Pipe."
+        )
+    refuse_per_block_outputs(model, {})
+    flow = _first_flow(model, Skeleton(model, entries, device), sample)
+    blocks = balance.in_running_order(blocks, flow)
+    if cuts is None:
+        starts = balance.balanced_starts(model, blocks, flow, schedule.stages)
+    else:
+        starts = balance.named_starts(blocks, cuts, schedule.stages)
+    stage_of = {block.name: bisect.bisect_right(starts, place) - 1 for place, block in enumerate(blocks)}
+    split = _frozen(stage_of, entries, _users(entries, blocks, stage_of, flow, schedule.stages), schedule)
+    if flow is None:
+        return split
+    route_of(flow, split, entries, schedule)  # refuses what a pipeline cannot run
+    return split._replace(holders=MappingProxyType({**split.holders, **buffer_holders(flow, split, entries, schedule)}))
 
 
-class PipeStages:
-    """A Pipe's stages, shared out in order among the schedule's. Making it sets the entries' holders."""
+def route_of(flow: Flow, split: StageSplit, entries: Sequence[Entry], schedule: Schedule) -> Route:
+    stages = _stages_of_items(flow, split.stage_of, schedule.stages)
+    _check_calls(flow, stages)
+    needs = _needs(flow, stages)
+    for stage, sources in enumerate(needs):
+        for kind, index in sorted(sources):
+            if kind == "inside" and stages[index] != stage:
+                raise ValueError(
+                    f"Stage {stage} needs a value that leaves {flow.calls[index]} through an attribute, a hook or "
+                    "an argument, as router losses and caches do. A pipeline carries only what blocks return. Return "
+                    "the value from the block, turn it off, or use a mesh without pp."
+                )
+            if kind == "weight" and entries[index].is_parameter:
+                name = entries[index].names[0]
+                if schedule.rank_of(stage) not in split.holders[name]:
+                    raise ValueError(f"Stage {stage} needs {name} for this batch, but lacks it. {_GIVE_A_SAMPLE}")
+    bounds = [bisect.bisect_left(stages, stage) for stage in range(len(needs))] + [len(flow.calls)]
+    carried = [
+        {index for later in needs[stage + 1 :] for kind, index in later if kind == "output" and index < stop}
+        for stage, stop in enumerate(bounds[1:])
+    ]
+    return Route(flow.calls, bounds, carried, flow.draws)
 
-    def __init__(self, pipe: Pipe, entries: Sequence[Entry], schedule: Schedule) -> None:
-        if pipe.num_stages < schedule.stages:
+
+def buffer_holders(
+    flow: Flow, split: StageSplit, entries: Sequence[Entry], schedule: Schedule
+) -> dict[str, tuple[int, ...]]:
+    """Every rank keeps the buffers, but only the stage that runs their module updates them rightly."""
+    stages = _stages_of_items(flow, split.stage_of, schedule.stages)
+    used = ((entries[index], stages[item]) for index, item in flow.first_use.items())
+    return {entry.names[0]: (schedule.rank_of(stage),) for entry, stage in used if not entry.is_parameter}
+
+
+def _frozen(
+    stage_of: dict[str, int], entries: Sequence[Entry], users: list[set[int]], schedule: Schedule
+) -> StageSplit:
+    pairs = zip(entries, users, strict=True)
+    holders = {entry.names[0]: tuple(sorted(set(map(schedule.rank_of, stages)))) for entry, stages in pairs}
+    return StageSplit(MappingProxyType(stage_of), MappingProxyType(holders))
+
+
+def _split_pipe(pipe: Pipe, entries: Sequence[Entry], schedule: Schedule) -> StageSplit:
+    """Shares out the Pipe's stages in order among the schedule's."""
+    if pipe.num_stages < schedule.stages:
+        raise ValueError(
+            f"The mesh and the schedule have {schedule.stages} stages, but the Pipe has only {pipe.num_stages}. "
+            "Give pipeline() more split points, or use a smaller pp or a schedule with one stage per rank."
+        )
+    starts = [stage * pipe.num_stages // schedule.stages for stage in range(schedule.stages)]
+    stage_of = {f"stage {index}": bisect.bisect_right(starts, index) - 1 for index in range(pipe.num_stages)}
+    reads = list(zip(stage_of.values(), pipe._stage_state, strict=True))
+    users = [{stage for stage, names in reads if not names.isdisjoint(entry.names)} for entry in entries]
+    return _frozen(stage_of, entries, users, schedule)
+
+
+def _first_flow(model: nn.Module, skeleton: Skeleton, sample: Mapping[str, Any] | None) -> Flow | None:
+    """Weights must find their ranks before there is a batch, so without a sample this tries likely inputs."""
+
+    def trace(inputs: Mapping[str, Any]) -> Flow:
+        moved = map_leaves(lambda _, leaf: leaf.to(skeleton.device) if isinstance(leaf, Tensor) else leaf, inputs)
+        return skeleton.trace((), moved)
+
+    signature = Signature(model)
+    if sample is not None:
+        return trace({key: value for key, value in sample.items() if signature.takes(key)} | signature.cache_off())
+    for inputs in likely_inputs(model, signature):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return trace(inputs)
+        except Exception:  # a wrong guess may fail in any way
+            continue
+    return None
+
+
+def _users(
+    entries: Sequence[Entry], blocks: Sequence[Block], stage_of: Mapping[str, int], flow: Flow | None, stages: int
+) -> list[set[int]]:
+    """A weight outside the blocks that no stage was seen to need stays on all, in case a real batch needs it."""
+    homes: dict[nn.Module, set[int]] = {}
+    for block in blocks:
+        for module in block.module.modules():
+            homes.setdefault(module, set()).add(stage_of[block.name])
+    needs = [] if flow is None else _needs(flow, _stages_of_items(flow, stage_of, stages))
+    everywhere = set(range(stages))
+    unknown = everywhere if flow is None else set()
+    found = []
+    for index, entry in enumerate(entries):
+        users = {stage for stage, sources in enumerate(needs) if Source("weight", index) in sources}
+        found.append(users.union(*(homes.get(module, unknown) for module, _ in entry.slots)) or everywhere)
+    return found
+
+
+def _stages_of_items(flow: Flow, stage_of: Mapping[str, int], stages: int) -> list[int]:
+    return [*(stage_of[name] for name in flow.calls), stages - 1]
+
+
+def _needs(flow: Flow, stages: list[int]) -> list[set[Source]]:
+    needs: list[set[Source]] = [set() for _ in range(stages[-1] + 1)]
+    for stage, sources in zip(stages, flow.reads, strict=True):
+        needs[stage] |= sources
+    return needs
+
+
+def _check_calls(flow: Flow, stages: list[int]) -> None:
+    if flow.hidden:
+        raise ValueError(
+            f"The model calls {flow.hidden[0]} inside a custom autograd.Function, such as reentrant checkpointing, "
+            "where a pipeline cannot follow its gradient. Use use_reentrant=False, or recompute=True."
+        )
+    for place, (earlier, later) in enumerate(itertools.pairwise(stages)):
+        if later < earlier:
+            name = flow.calls[place + 1]
+            again = name in flow.calls[: place + 1]
+            fix = "Choose cuts= that keep its calls in one stage, or a mesh without pp." if again else _GIVE_A_SAMPLE
             raise ValueError(
-                f"The mesh and the schedule have {schedule.stages} stages, but the Pipe has only {pipe.num_stages}. "
-                "Give pipeline() more split points, or use a smaller pp or a schedule with one stage per rank."
+                f"The model calls {name} (stage {later}) after {flow.calls[place]} (stage {earlier}), but a "
+                f"pipeline cannot go back. {fix}"
             )
-        self._pipe = pipe
-        self._bounds = [stage * pipe.num_stages // schedule.stages for stage in range(schedule.stages + 1)]
-        ranks: dict[str, set[int]] = {}
-        for stage in range(schedule.stages):
-            for names in pipe._stage_state[self._bounds[stage] : self._bounds[stage + 1]]:
-                for name in names:
-                    ranks.setdefault(name, set()).add(schedule.rank_of(stage))
-        for entry in entries:
-            entry.holders = tuple(sorted({rank for name in entry.names for rank in ranks.get(name, ())}))
-
-    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
-        def forward(stage: int, received: Message | None, call: Call) -> Any:
-            values, kwargs = call.args, call.kwargs
-            if received is not None:  # copied, since the stage may write to it and a received tensor is a leaf
-                values, kwargs = unpack(received.note, [each.clone() for each in received.tensors], batch.mesh), {}
-            for index in range(self._bounds[stage + 1]):
-                if index >= self._bounds[stage]:
-                    values, kwargs = self._pipe._run_stage(index, values, kwargs), {}
-                skip_block()
-            if self._bounds[stage + 1] < self._pipe.num_stages:
-                return Message(*pack(values))
-            return values if is_keyed(values) else as_tuple(values)
-
-        return Prepared(forward)

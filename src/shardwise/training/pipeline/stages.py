@@ -5,196 +5,126 @@ sent, or zeros of the right shapes where nothing depends on their output. After 
 forward. A dry run tells which outputs must be sent and which weights each stage needs.
 """
 
-import bisect
 import itertools
-import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import DeviceMesh
 from shardwise.pipelining.executor import Message
+from shardwise.pipelining.pipe import Pipe, as_tuple
 from shardwise.pipelining.schedule import Schedule
 from shardwise.training.batch import Batch
-from shardwise.training.models.blocks import Block
-from shardwise.training.models.signature import Signature, likely_inputs, refuse_per_block_outputs
-from shardwise.training.pipeline import balance
-from shardwise.training.pipeline.dry_run import Flow, Skeleton, Source
-from shardwise.training.pipeline.split import Call, Prepared
+from shardwise.training.models.blocks import Block, find_blocks
+from shardwise.training.models.signature import refuse_per_block_outputs
+from shardwise.training.pipeline.dry_run import Skeleton
+from shardwise.training.pipeline.split import Route, StageSplit, buffer_holders, route_of
 from shardwise.training.pipeline.stubs import Stubs, pack, unpack
-from shardwise.training.state import Entry
-from shardwise.trees import map_leaves
-
-_GIVE_A_SAMPLE = "Pass a batch like this one to sw.parallelize as sample=, so that the stages are made for it."
+from shardwise.training.state import State
+from shardwise.trees import is_keyed
 
 
-class Route(NamedTuple):
-    """How one kind of batch goes through the stages."""
+class Call(NamedTuple):
+    """The model's forward on one microbatch."""
 
-    calls: list[str]  # the blocks' names, in the order of their calls
-    bounds: list[int]  # stage s makes the calls from bounds[s] up to bounds[s + 1]
-    carried: list[set[int]]  # for each stage, the calls whose outputs the stages after it need
-    draws: bool
+    function: Callable[..., Any]
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+class Prepared(NamedTuple):
+    """A model's stages, ready for one batch."""
+
+    # Runs a stage on what the stage before it sent. The last gives the model's output, the others a Message.
+    run_stage: Callable[[int, Message | None, Call], Any]
+    may_draw: bool = True  # whether the model may use random values
 
 
 class Stages:
-    """A model's division into stages. Making it sets the entries' holders."""
+    """Runs a model that is one stage."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        entries: Sequence[Entry],
-        blocks: Sequence[Block],
-        schedule: Schedule,
-        device: torch.device,
-        cuts: Sequence[str] | None,
-        sample: Mapping[str, Any] | None,
-    ) -> None:
-        if not blocks:
-            raise ValueError(
-                f"A pipeline cuts a model between repeated blocks, but this {type(model).__name__} has no ModuleList "
-                "or Sequential with weights, and no two layers of one class. Cut it with "
-                "shardwise.pipelining.pipeline, and pass the Pipe."
-            )
-        refuse_per_block_outputs(model, {})
-        self._model, self._entries, self._schedule, self._device = model, entries, schedule, device
-        self._skeleton = Skeleton(model, entries, device)
+    @property
+    def running(self) -> bool:
+        """Whether a stage is calling a model of which it holds only a part."""
+        return False
+
+    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
+        """`skip_block` moves the random state past a block that has no hook to do so, or is not run."""
+        return Prepared(lambda stage, received, call: call.function(*call.args, **call.kwargs))
+
+
+def stages_for(state: State, split: StageSplit, schedule: Schedule) -> Stages:
+    """Call it while the model still has all its parameters."""
+    if isinstance(state.model, Pipe):
+        return _TracedStages(state.model, split)
+    return Stages() if schedule.stages == 1 else _StubbedStages(state, split, schedule)
+
+
+class _TracedStages(Stages):
+    def __init__(self, pipe: Pipe, split: StageSplit) -> None:
+        self._pipe, self._stage_of = pipe, list(split.stage_of.values())
+
+    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
+        def forward(stage: int, received: Message | None, call: Call) -> Any:
+            values, kwargs = call.args, call.kwargs
+            if received is not None:  # copied, since the stage may write to it and a received tensor is a leaf
+                values, kwargs = unpack(received.note, [each.clone() for each in received.tensors], batch.mesh), {}
+            for index, owner in enumerate(self._stage_of):
+                if owner > stage:
+                    return Message(*pack(values))
+                if owner == stage:
+                    values, kwargs = self._pipe._run_stage(index, values, kwargs), {}
+                skip_block()
+            return values if is_keyed(values) else as_tuple(values)
+
+        return Prepared(forward)
+
+
+class _StubbedStages(Stages):
+    def __init__(self, state: State, split: StageSplit, schedule: Schedule) -> None:
+        self._model, self._entries, self._split, self._schedule = state.model, state.entries, split, schedule
+        self._skeleton = Skeleton(state.model, state.entries, state.device)
         self._routes: dict[Hashable, Route] = {}
-        self._stubs = Stubs(blocks)
-        flow = self._first_flow(sample)
-        blocks = balance.in_running_order(blocks, flow)
-        if cuts is None:
-            starts = balance.balanced_starts(model, blocks, flow, schedule.stages)
-        else:
-            starts = balance.named_starts(blocks, cuts, schedule.stages)
-        self.stage_of = {block.name: bisect.bisect_right(starts, place) - 1 for place, block in enumerate(blocks)}
-        self._choose_holders(blocks, flow)
-        if flow is not None:
-            self._plan(flow)
+        self._stubs = Stubs(find_blocks(state.model))
 
     @property
     def running(self) -> bool:
         return self._stubs.visit is not None
 
     def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
-        """How to run a stage on this batch. The dry run is made once for each kind of batch."""
+        """The dry run is made once for each kind of batch."""
         key = (batch.kind(), self._model.training)
         refuse_per_block_outputs(self._model, {**batch.tree, **batch.passing.overrides})
         if key not in self._routes:
-            self._routes[key] = self._plan(self._skeleton.trace(*batch.passing.arguments(batch.sample())))
+            flow = self._skeleton.trace(*batch.passing.arguments(batch.sample()))
+            self._routes[key] = route_of(flow, self._split, self._entries, self._schedule)
+            holders = buffer_holders(flow, self._split, self._entries, self._schedule)
+            for entry in self._entries:
+                entry.holders = holders.get(entry.names[0], entry.holders)
         route = self._routes[key]
 
         def forward(stage: int, received: Message | None, call: Call) -> Any:
-            passage = _Passage(route, stage, received, batch.mesh, skip_block)
-            if passage.stop == passage.start and not passage.is_last:
-                return passage.message()
+            run = _StageForward(route, stage, received, batch.mesh, skip_block)
+            if run.stop == run.start and not run.is_last:
+                return run.message()
             try:
-                with self._stubs.diverting(passage.visit):
+                with self._stubs.diverting(run.visit):
                     output = call.function(*call.args, **call.kwargs)
             except _Leave:
-                return passage.message()
-            passage.expect(None)
+                return run.message()
+            run.expect(None)
             return output
 
         return Prepared(forward, route.draws)
-
-    def _first_flow(self, sample: Mapping[str, Any] | None) -> Flow | None:
-        """Weights must find their ranks before there is a batch, so without a sample this tries likely inputs."""
-
-        def trace(inputs: Mapping[str, Any]) -> Flow:
-            moved = map_leaves(lambda _, leaf: leaf.to(self._device) if isinstance(leaf, Tensor) else leaf, inputs)
-            return self._skeleton.trace((), moved)
-
-        signature = Signature(self._model)
-        if sample is not None:
-            return trace({key: value for key, value in sample.items() if signature.takes(key)} | signature.cache_off())
-        for inputs in likely_inputs(self._model, signature):
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    return trace(inputs)
-            except Exception:  # a wrong guess may fail in any way
-                continue
-        return None
-
-    def _choose_holders(self, blocks: Sequence[Block], flow: Flow | None) -> None:
-        """A weight outside the blocks that no stage was seen to need stays on all, in case a real batch needs it."""
-        homes: dict[nn.Module, set[int]] = {}
-        for block in blocks:
-            for module in block.module.modules():
-                homes.setdefault(module, set()).add(self.stage_of[block.name])
-        needs = [] if flow is None else self._needs(flow)
-        everywhere = set(range(self._schedule.stages))
-        for index, entry in enumerate(self._entries):
-            users = {stage for stage, sources in enumerate(needs) if Source("weight", index) in sources}
-            unknown = everywhere if flow is None else set()
-            users = users.union(*(homes.get(module, unknown) for module, _ in entry.slots))
-            entry.holders = tuple(sorted({self._schedule.rank_of(stage) for stage in users or everywhere}))
-
-    def _stages_of_items(self, flow: Flow) -> list[int]:
-        return [*(self.stage_of[name] for name in flow.calls), self._schedule.stages - 1]
-
-    def _needs(self, flow: Flow) -> list[set[Source]]:
-        needs: list[set[Source]] = [set() for _ in range(self._schedule.stages)]
-        for stage, sources in zip(self._stages_of_items(flow), flow.reads, strict=True):
-            needs[stage] |= sources
-        return needs
-
-    def _plan(self, flow: Flow) -> Route:
-        stages, needs = self._stages_of_items(flow), self._needs(flow)
-        self._check_calls(flow, stages)
-        for stage, sources in enumerate(needs):
-            for source in sorted(sources):
-                self._check_source(source, stage, flow)
-        for index, item in flow.first_use.items():
-            # Every rank keeps the buffers, but only the stage that runs their module updates them rightly.
-            if not self._entries[index].is_parameter:
-                self._entries[index].holders = (self._schedule.rank_of(stages[item]),)
-        bounds = [bisect.bisect_left(stages, stage) for stage in range(len(needs))] + [len(flow.calls)]
-        carried = [
-            {index for later in needs[stage + 1 :] for kind, index in later if kind == "output" and index < stop}
-            for stage, stop in enumerate(bounds[1:])
-        ]
-        return Route(flow.calls, bounds, carried, flow.draws)
-
-    def _check_calls(self, flow: Flow, stages: list[int]) -> None:
-        if flow.hidden:
-            raise ValueError(
-                f"The model calls {flow.hidden[0]} inside a custom autograd.Function, such as reentrant checkpointing, "
-                "where a pipeline cannot follow its gradient. Use use_reentrant=False, or recompute=True."
-            )
-        for place, (earlier, later) in enumerate(itertools.pairwise(stages)):
-            if later < earlier:
-                name = flow.calls[place + 1]
-                again = name in flow.calls[: place + 1]
-                fix = (
-                    "Choose cuts= that keep its calls in one stage, or a mesh without pp." if again else _GIVE_A_SAMPLE
-                )
-                raise ValueError(
-                    f"The model calls {name} (stage {later}) after {flow.calls[place]} (stage {earlier}), but a "
-                    f"pipeline cannot go back. {fix}"
-                )
-
-    def _check_source(self, source: Source, stage: int, flow: Flow) -> None:
-        if source.kind == "inside" and self.stage_of[flow.calls[source.number]] != stage:
-            raise ValueError(
-                f"Stage {stage} needs a value that leaves {flow.calls[source.number]} through an attribute, a hook or "
-                "an argument, as router losses and caches do. A pipeline carries only what blocks return. Return the "
-                "value from the block, turn it off, or use a mesh without pp."
-            )
-        if source.kind == "weight":
-            entry = self._entries[source.number]
-            if entry.is_parameter and self._schedule.rank_of(stage) not in entry.holders:
-                raise ValueError(f"Stage {stage} needs {entry.names[0]} for this batch, but lacks it. {_GIVE_A_SAMPLE}")
 
 
 class _Leave(BaseException):
     """Ends a stage's forward. It is no Exception, so that the model cannot catch it by accident."""
 
 
-class _Passage:
+class _StageForward:
     """One microbatch on its way through one stage."""
 
     def __init__(

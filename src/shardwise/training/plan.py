@@ -1,0 +1,145 @@
+"""A plan says what goes where. It is a frozen value, and making one needs neither a live world nor weights."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from shardwise.axes import AXES, BATCH_AXES, STAGE_AXES
+from shardwise.pipelining import Pipe, Schedule, make_schedule
+from shardwise.sequence.methods import attention_method
+from shardwise.tensor.placements import Placement, Replicate, to_shardings
+from shardwise.training import mixed_precision
+from shardwise.training.fsdp.buckets import fsdp_placement
+from shardwise.training.pipeline.split import StageSplit, split_into_stages
+from shardwise.training.state import Entry, list_entries
+from shardwise.training.tensor_parallel import tensor_plan
+
+Wrapper = Literal["gather", "cast", "recompute"]
+
+
+class Options(NamedTuple):
+    """The arguments of `parallelize` that shape a plan."""
+
+    microbatches: int | None = None
+    schedule: str | Schedule = "1f1b"
+    cuts: Sequence[str] | None = None
+    plan: Mapping[str, Placement] | None = None
+    seq_dims: Mapping[str, int] | None = None
+    attention: str = "auto"
+    compute_dtype: torch.dtype | None = None
+    recompute: bool = False
+    sample: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class ParallelPlan:
+    """It knows a model's parts only by name, and a tied tensor by its first. All ranks make the same one."""
+
+    stage_axes: Mapping[str, int]  # the mesh of one pipeline stage
+    schedule: Schedule
+    split: StageSplit
+    placements: Mapping[str, tuple[Placement, ...]]  # on `stage_axes`
+    cast: frozenset[str]  # the parameters that are converted to `compute_dtype` as they are gathered
+    wrappers: Mapping[str, tuple[Wrapper, ...]]  # by module, or by stage of a Pipe; the innermost first
+    compute_dtype: torch.dtype | None
+    seq_dims: Mapping[str, int] | None
+    attention: str
+
+
+def make_plan(
+    model: nn.Module, sizes: Mapping[str, int], options: Options, device: torch.device | str = "cpu"
+) -> ParallelPlan:
+    """The plan for a mesh with these axes. `model` is not changed, and may be on the meta device."""
+    for name in sizes:
+        if name not in AXES:
+            raise ValueError(f"Unknown mesh axis {name!r}. The axes for training are {', '.join(AXES)}.")
+    schedule = _schedule_for(options.schedule, sizes.get("pp", 1), options.microbatches)
+    mixed_precision.check_dtype(options.compute_dtype)
+    if not isinstance(options.recompute, bool):
+        raise TypeError(f"recompute must be True or False, not {options.recompute!r}.")
+    with attention_method(options.attention):  # refuses an unknown name
+        pass
+    axes = {name: sizes[name] for name in STAGE_AXES if sizes.get(name, 1) > 1}
+    if axes.keys().isdisjoint(BATCH_AXES):  # an axis of size 1 still marks the batch dim, for dropout
+        axes = {"dp": 1} | axes
+    entries = list_entries(model)
+    has_tp = "tp" in axes or (options.plan is not None and "tp" in sizes)
+    on_tp = tensor_plan(model, sizes["tp"], options.plan) if has_tp else {}
+    placements = {entry.names[0]: _placements(entry, axes, on_tp) for entry in entries}
+    split = split_into_stages(model, entries, schedule, options.cuts, options.sample, torch.device(device))
+    cast = [entry for entry in entries if mixed_precision.is_cast(model, entry, options.compute_dtype)]
+    gathered = [entry for entry in entries if entry.is_parameter] if "fsdp" in axes else cast
+    return ParallelPlan(
+        stage_axes=MappingProxyType(axes),
+        schedule=schedule,
+        split=split,
+        placements=MappingProxyType(placements),
+        cast=frozenset(entry.names[0] for entry in cast),
+        wrappers=MappingProxyType(dict(_wrappers(model, split, gathered, cast, options.recompute))),
+        compute_dtype=options.compute_dtype,
+        seq_dims=options.seq_dims,
+        attention=options.attention,
+    )
+
+
+def _schedule_for(schedule: str | Schedule, ranks: int, microbatches: int | None) -> Schedule:
+    if microbatches is not None and (type(microbatches) is not int or microbatches < 1):
+        raise ValueError(f"microbatches must be a positive integer, not {microbatches!r}.")
+    if not isinstance(schedule, Schedule):
+        named = make_schedule(schedule, ranks, microbatches or (2 * ranks if ranks > 1 else 1))
+        return named if ranks > 1 else make_schedule("1f1b", 1, named.microbatches)
+    if schedule.ranks != ranks:
+        raise ValueError(f"The schedule is for {schedule.ranks} ranks, but the mesh has pp={ranks}. Make them equal.")
+    if microbatches not in (None, schedule.microbatches):
+        raise ValueError(
+            f"The schedule has {schedule.microbatches} microbatches, but microbatches={microbatches}. Leave that out."
+        )
+    return schedule
+
+
+def _placements(entry: Entry, axes: Mapping[str, int], on_tp: Mapping[str, Placement]) -> tuple[Placement, ...]:
+    on = {"tp": next((on_tp[name] for name in entry.names if name in on_tp), Replicate())}
+    if "fsdp" in axes and entry.is_parameter:
+        on["fsdp"] = fsdp_placement(entry.shape, on["tp"], axes["fsdp"])
+    placements = tuple(on.get(name, Replicate()) for name in axes)
+    try:
+        to_shardings(tuple(axes.values()), entry.shape, placements)
+    except ValueError as error:
+        raise ValueError(f"The plan does not fit {entry.names[0]} of shape {list(entry.shape)}: {error}") from None
+    return placements
+
+
+def _wrappers(
+    model: nn.Module, split: StageSplit, gathered: list[Entry], cast: list[Entry], recompute: bool
+) -> Iterator[tuple[str, tuple[Wrapper, ...]]]:
+    """A block gathers its weights together, and so does each layer outside the blocks. A cast layer casts its input."""
+
+    def chosen(**wanted: Any) -> tuple[Any, ...]:
+        return tuple(name for name, is_wanted in wanted.items() if is_wanted)
+
+    if isinstance(model, Pipe):
+        yield from ((name, chosen(gather=gathered, recompute=recompute)) for name in split.stage_of)
+        return
+    if recompute and not split.stage_of:
+        warnings.warn(
+            "recompute=True runs repeated blocks again, but this model has none, so nothing is recomputed. "
+            "Use torch.utils.checkpoint on its parts.",
+            stacklevel=4,
+        )
+    blocks = {model.get_submodule(name) for name in split.stage_of}
+    inside = {model, *(member for block in blocks for member in block.modules())}
+    gathering, casting = ({module for entry in entries for module, _ in entry.slots} for entries in (gathered, cast))
+    for name, module in model.named_modules():
+        is_block, is_layer = module in blocks, next(module.children(), None) is None
+        is_unit = is_block or (is_layer and module not in inside)
+        if wrappers := chosen(
+            gather=is_unit and not gathering.isdisjoint(module.modules()),
+            cast=is_layer and module in casting,
+            recompute=is_block and recompute,
+        ):
+            yield name, wrappers
