@@ -52,7 +52,7 @@ def with_early_last_gradients(schedule: Schedule) -> Schedule:
 
 
 def closing_backwards(schedule: Schedule, rank: int) -> set[Action]:
-    """The backward passes of `rank` whose products wait for the end of its step.
+    """The backward passes of `rank` whose weight gradients are deferred to the end of the step.
 
     By then it would be idle for a whole backward of each earlier stage, which has room for two microbatches' products.
     Those microbatches stay live, so it takes only as many as the schedule's peak allows.
@@ -92,7 +92,7 @@ class Executor:
         run = _Run(self, work, weights or Weights())
         for action in self.actions:
             run.do(action)
-        for products in run.put_off:
+        for products in run.deferred:
             products.finish()
 
 
@@ -103,7 +103,7 @@ class _Run:
         self.executor = executor
         self.work = work
         self.weights = weights
-        self.put_off: list[Products] = []
+        self.deferred: list[Products] = []
         # Forward messages and gradients, by the direction, the stage that takes them and the microbatch.
         self.mail: dict[tuple[str, int, int], Any] = {}
         self.expected: dict[int, deque[Action]] = defaultdict(deque)  # each peer's messages that are not yet taken
@@ -149,25 +149,23 @@ class _Run:
             if kind == "I":
                 found, self.weight_passes[stage, microbatch] = self._input_pass(outputs, given, inputs)
             else:
-                put_off = action in self.executor.closing
-                products = products_in(
-                    outputs, given, self.weights.every if microbatch or put_off else self.weights.tied
-                )
-                if put_off:
-                    self.put_off.append(products)
-                found = whole_backward(outputs, given, inputs, products, put_off)
+                defer = action in self.executor.closing
+                products = products_in(outputs, given, self.weights.every if microbatch or defer else self.weights.tied)
+                if defer:
+                    self.deferred.append(products)
+                found = whole_backward(outputs, given, inputs, products, defer)
         if stage > 0:
             self.mail["B", stage - 1, microbatch] = found
 
     def _input_pass(
         self, outputs: list[Tensor], given: list[Any], inputs: list[Tensor]
     ) -> tuple[list[Any], Callable[[], object]]:
-        """Where products are most of the weight pass, putting off only them is quicker, and keeps less."""
+        """Where products are most of the weight pass, deferring only them is quicker, and keeps less."""
         if not any(tensor.requires_grad for tensor in inputs):
             whole = functools.partial(whole_backward, outputs, given, inputs)
             return [None] * len(inputs), lambda: whole(products_in(outputs, given, self.weights.every))
         if self.executor.alone and (products := products_in(outputs, given, self.weights.every)).outweigh(inputs):
-            return whole_backward(outputs, given, inputs, products, put_off=True), products.finish
+            return whole_backward(outputs, given, inputs, products, defer=True), products.finish
         return input_pass(outputs, given, inputs)
 
     def _send(self, action: Action) -> None:

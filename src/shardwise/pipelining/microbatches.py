@@ -1,4 +1,4 @@
-"""Cuts a call's arguments into microbatches, and merges the results."""
+"""Splits a call's arguments into microbatches, and merges the results."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from shardwise import trees
-from shardwise.pipelining import rows
-from shardwise.pipelining.rows import Deal
+from shardwise.pipelining import chunks as chunking
+from shardwise.pipelining.chunks import Assignment
 from shardwise.pipelining.specs import MismatchError, dims_by_path
 from shardwise.trees import Path
 
-# The attribute by which a chunk of a sharded batch knows its dim, its place among the chunks and the deal.
+# The attribute by which a chunk of a sharded batch knows its dim, its place among the chunks and the assignment.
 _ORIGIN = "_shardwise_chunk_of"
 
 
@@ -25,8 +25,8 @@ def split_args_kwargs_into_chunks(
 ) -> tuple[list[tuple[Any, ...]], list[Any]]:
     """Each chunk's positional arguments, and each chunk's keyword arguments.
 
-    Tensors are cut on dim 0 or their spec's dim, with the extra rows first. Everything else goes to every chunk. A
-    sharded tensor is cut where it lies, and all tensors of its length then get the same rows as it does.
+    Tensors are split on dim 0 or their spec's dim, with the extra samples first. Everything else goes to every chunk. A
+    sharded tensor is split where it lies, and all tensors of its length then get the same samples as it does.
     """
     kwargs = {} if kwargs is None else kwargs
     if not isinstance(args, tuple | list):
@@ -40,7 +40,7 @@ def split_args_kwargs_into_chunks(
             f"There are {len(args)} positional arguments, but {len(args_chunk_spec)} chunk specs. Give one for each."
         )
     call = {"args": tuple(args), "kwargs": kwargs}
-    to_cut: dict[Path, tuple[Tensor, int]] = {}
+    to_split: dict[Path, tuple[Tensor, int]] = {}
     for name, spec in (("args", args_chunk_spec), ("kwargs", kwargs_chunk_spec)):
         dims = dims_by_path(call[name], spec, name)
         for path, leaf in trees.leaves(call[name]).items():
@@ -52,16 +52,16 @@ def split_args_kwargs_into_chunks(
                     f"{trees.spell(name, path)} has {leaf.shape[dim]} rows along dim {dim}, too few for {chunks} "
                     "chunks. Use fewer chunks, or give it the spec sw.Replicate() if every chunk needs all of it."
                 )
-            to_cut[name, *path] = leaf, dim
-    cut = dict(zip(to_cut, _cut_alike(list(to_cut.values()), chunks), strict=True))
-    calls = [_chunk_of(call, cut, index) for index in range(chunks)]
+            to_split[name, *path] = leaf, dim
+    split = dict(zip(to_split, _split_alike(list(to_split.values()), chunks), strict=True))
+    calls = [_chunk_of(call, split, index) for index in range(chunks)]
     return [each["args"] for each in calls], [each["kwargs"] for each in calls]
 
 
 def merge_chunks(chunks: Iterable[Any], chunk_spec: Any = None) -> Any:
     """Joins the chunks' tensors on dim 0 or their spec's dim, in the first chunk's structure.
 
-    Whatever is not joined must be the same in every chunk. The rows of a sharded batch return to their first order.
+    Whatever is not joined must be the same in every chunk. The samples of a sharded batch return to their first order.
     """
     chunks = list(chunks)
     if not chunks:
@@ -80,36 +80,40 @@ def merge_chunks(chunks: Iterable[Any], chunk_spec: Any = None) -> Any:
     return trees.map_leaves(merged.get, chunks[0])
 
 
-def _chunk_of(call: Any, cut: dict[Path, list[Tensor]], index: int) -> Any:
-    return trees.map_leaves(lambda path, leaf: cut[path][index] if path in cut else leaf, call)
+def _chunk_of(call: Any, split: dict[Path, list[Tensor]], index: int) -> Any:
+    return trees.map_leaves(lambda path, leaf: split[path][index] if path in split else leaf, call)
 
 
-def _cut_alike(tensors: list[tuple[Tensor, int]], chunks: int) -> list[list[Tensor]]:
-    """The chunks of each tensor. Among those of one length, the first whose rows are sharded decides for all."""
-    sharded: dict[int, Deal] = {}
+def _split_alike(tensors: list[tuple[Tensor, int]], chunks: int) -> list[list[Tensor]]:
+    """The chunks of each tensor. Among those of one length, the first whose samples are sharded decides for all."""
+    sharded: dict[int, Assignment] = {}
     for tensor, dim in tensors:
-        shards = rows.shard_lengths(tensor, dim)
+        shards = chunking.shard_lengths(tensor, dim)
         if len(shards) > 1 and tensor.shape[dim] not in sharded:
-            sharded[tensor.shape[dim]] = rows.deal_rows(shards, chunks)
+            sharded[tensor.shape[dim]] = chunking.assign_samples(shards, chunks)
     results = []
     for tensor, dim in tensors:
-        deal = sharded.get(tensor.shape[dim])
-        results.append(rows.take(tensor, dim, deal or rows.deal_rows([tensor.shape[dim]], chunks)))
-        if deal:
+        assignment = sharded.get(tensor.shape[dim])
+        results.append(chunking.take(tensor, dim, assignment or chunking.assign_samples([tensor.shape[dim]], chunks)))
+        if assignment:
             for index, chunk in enumerate(results[-1]):
-                setattr(chunk, _ORIGIN, (dim, index, deal))
+                setattr(chunk, _ORIGIN, (dim, index, assignment))
     return results
 
 
 def _join_alike(columns: list[tuple[list[Tensor], int]]) -> list[Tensor]:
-    """Joins each column of chunks. One that cannot tell where its rows came from follows another of its lengths."""
-    remembered = [_remembered_deal(column, dim) for column, dim in columns]
-    sharded = [rows.deal_of(column, dim) for column, dim in columns if len(rows.shard_lengths(column[0], dim)) > 1]
-    by_lengths: dict[tuple[int, ...], Deal] = {}
-    for deal in filter(None, remembered + sharded):
-        by_lengths.setdefault(tuple(map(rows.count, deal)), deal)
+    """Joins each column of chunks. One that cannot tell where its samples came from follows another of its lengths."""
+    remembered = [_remembered_assignment(column, dim) for column, dim in columns]
+    sharded = [
+        chunking.assignment_of(column, dim)
+        for column, dim in columns
+        if len(chunking.shard_lengths(column[0], dim)) > 1
+    ]
+    by_lengths: dict[tuple[int, ...], Assignment] = {}
+    for assignment in filter(None, remembered + sharded):
+        by_lengths.setdefault(tuple(map(chunking.count, assignment)), assignment)
     return [
-        rows.join(column, dim, own or by_lengths.get(_lengths(column, dim)) or rows.deal_of(column, dim))
+        chunking.join(column, dim, own or by_lengths.get(_lengths(column, dim)) or chunking.assignment_of(column, dim))
         for (column, dim), own in zip(columns, remembered, strict=True)
     ]
 
@@ -118,11 +122,11 @@ def _lengths(column: list[Tensor], dim: int) -> tuple[int, ...]:
     return tuple(chunk.shape[dim] for chunk in column)
 
 
-def _remembered_deal(column: list[Tensor], dim: int) -> Deal | None:
-    """The deal that made `column`, if it is all the chunks of one split, in order."""
-    _, _, deal = getattr(column[0], _ORIGIN, (None, None, ()))
+def _remembered_assignment(column: list[Tensor], dim: int) -> Assignment | None:
+    """The assignment that made `column`, if it is all the chunks of one split, in order."""
+    _, _, assignment = getattr(column[0], _ORIGIN, (None, None, ()))
     origins = [getattr(chunk, _ORIGIN, None) for chunk in column]
-    return deal if origins == [(dim, index, deal) for index in range(len(deal))] else None
+    return assignment if origins == [(dim, index, assignment) for index in range(len(assignment))] else None
 
 
 def _columns(chunks: list[Any]) -> dict[Path, list[Any]]:

@@ -1,6 +1,6 @@
 """The named schedules.
 
-A recipe gives one rank's order as phases, each a pattern and how often to repeat it. A letter in a pattern takes the
+A function gives one rank's order as phases, each a pattern and how often to repeat it. A letter in a pattern takes the
 next pass of that kind from a queue, and is skipped once the queue is empty. W finishes the oldest unfinished I.
 """
 
@@ -15,7 +15,7 @@ from shardwise.pipelining.schedule import Schedule
 Phases = list[tuple[int, str]]
 
 
-class _Seat(NamedTuple):
+class _Rank(NamedTuple):
     """One rank's place in a pipeline."""
 
     rank: int
@@ -33,47 +33,47 @@ class _Seat(NamedTuple):
         return self.microbatches * self.stages_per_rank
 
 
-def _forwards_first(seat: _Seat, wave: int) -> Phases:
+def _forwards_first(own: _Rank, group: int) -> Phases:
     """GPipe, and with several stages a rank the breadth-first schedule of Lamy-Poirier."""
-    return [(seat.passes, "F"), (seat.passes, "B")]
+    return [(own.passes, "F"), (own.passes, "B")]
 
 
-def _one_forward_one_backward(seat: _Seat, wave: int) -> Phases:
+def _one_forward_one_backward(own: _Rank, group: int) -> Phases:
     """1F1B, and with several stages a rank the interleaved schedule of Narayanan et al."""
-    slack = 1 if seat.stages_per_rank == 1 else 2
-    return [((seat.stages_per_rank - 1) * wave + slack * seat.after, "F"), (seat.passes, "F B")]
+    slack = 1 if own.stages_per_rank == 1 else 2
+    return [((own.stages_per_rank - 1) * group + slack * own.after, "F"), (own.passes, "F B")]
 
 
-def _zero_bubble(seat: _Seat, wave: int) -> Phases:
-    """ZB-H1 of Qi et al.: 1F1B in which rank r puts off r weight passes, to fill the wait at the end."""
-    ahead = (seat.stages_per_rank - 1) * wave + seat.after
-    return [(ahead, "F"), (seat.rank, "F I"), (seat.passes, "F I W")]
+def _zero_bubble(own: _Rank, group: int) -> Phases:
+    """ZB-H1 of Qi et al.: 1F1B in which rank r defers r weight passes, to fill the bubble at the end."""
+    ahead = (own.stages_per_rank - 1) * group + own.after
+    return [(ahead, "F"), (own.rank, "F I"), (own.passes, "F I W")]
 
 
-def _zero_bubble_v(seat: _Seat) -> Phases:
+def _zero_bubble_v(own: _Rank) -> Phases:
     """ZB-V of Qi et al. `d` is the rank's stage on the way down the V, and `u` its stage on the way up."""
-    rank, after = seat.rank, seat.after
+    rank, after = own.rank, own.after
     return [
         (2 * after + 1, "Fd"),
         (rank, "Fu Fd"),
         (after + 1, "Fu Iu W"),
-        (seat.microbatches - seat.ranks, "Fd Id W Fu Iu W"),
+        (own.microbatches - own.ranks, "Fd Id W Fu Iu W"),
         (rank, "Id Iu"),
         (after + 1, "Id W"),
         (2 * rank, "W"),
     ]
 
 
-def _dual_pipe_v(seat: _Seat) -> Phases:
+def _dual_pipe_v(own: _Rank) -> Phases:
     """DeepSeek's DualPipeV: whole backward passes in the steady state, split ones while it fills and drains."""
-    rank, after = seat.rank, seat.after
+    rank, after = own.rank, own.after
     whole = " ".join(itertools.islice(itertools.cycle(["Bu", "Bd"]), rank + 1))
     split = " ".join(itertools.islice(itertools.cycle(["Iu", "Id"]), rank + 1, 2 * rank + 2))
     return [
         (2 * after, "Fd"),
         (rank + 1, "Fd Fu"),
         (after, "Iu W Fu"),
-        (seat.microbatches - seat.ranks - after, "Fd Bu Fu Bd"),
+        (own.microbatches - own.ranks - after, "Fd Bu Fu Bd"),
         (after, "Bu Fu Bd"),
         (1, f"{whole} {split}"),
         (after, "W Id"),
@@ -81,26 +81,26 @@ def _dual_pipe_v(seat: _Seat) -> Phases:
     ]
 
 
-def _looped(recipe: Callable[[_Seat, int], Phases], seat: _Seat) -> list[Action]:
-    """Rank r holds stages r, r + ranks, and so on. A wave of microbatches passes one of them before the next."""
-    # A wave shorter than the loop of ranks would leave rank 0 waiting for it to come round.
-    count = 1 if recipe is _forwards_first else max(1, seat.microbatches // seat.ranks)
-    edges = [-(-seat.microbatches * index // count) for index in range(count + 1)]
-    waves = [range(start, stop) for start, stop in itertools.pairwise(edges)]
-    stages = range(seat.rank, seat.ranks * seat.stages_per_rank, seat.ranks)
-    forward = [(stage, microbatch) for wave in waves for stage in stages for microbatch in wave]
-    backward = [(stage, microbatch) for wave in waves for stage in reversed(stages) for microbatch in wave]
-    return _play(recipe(seat, len(waves[0])), {"F": forward, "B": backward})
+def _looped(phases: Callable[[_Rank, int], Phases], own: _Rank) -> list[Action]:
+    """Rank r holds stages r, r + ranks, and so on. A group of microbatches passes one of them before the next."""
+    # A group shorter than the loop of ranks would leave rank 0 waiting for it to come round.
+    count = 1 if phases is _forwards_first else max(1, own.microbatches // own.ranks)
+    edges = [-(-own.microbatches * index // count) for index in range(count + 1)]
+    groups = [range(start, stop) for start, stop in itertools.pairwise(edges)]
+    stages = range(own.rank, own.ranks * own.stages_per_rank, own.ranks)
+    forward = [(stage, microbatch) for group in groups for stage in stages for microbatch in group]
+    backward = [(stage, microbatch) for group in groups for stage in reversed(stages) for microbatch in group]
+    return _play(phases(own, len(groups[0])), {"F": forward, "B": backward})
 
 
-def _folded(recipe: Callable[[_Seat], Phases], seat: _Seat) -> list[Action]:
+def _folded(phases: Callable[[_Rank], Phases], own: _Rank) -> list[Action]:
     """The stages run down the ranks and back up in a V, so rank 0 holds the first and the last."""
     # The patterns assume that the V fills up. With fewer microbatches, plan for enough and drop the rest.
-    full = seat._replace(microbatches=max(seat.microbatches, 2 * seat.ranks))
-    down = [(seat.rank, microbatch) for microbatch in range(full.microbatches)]
-    up = [(seat.ranks + seat.after, microbatch) for microbatch in range(full.microbatches)]
-    actions = _play(recipe(full), {"Fd": down, "Bd": down, "Fu": up, "Bu": up})
-    return [action for action in actions if action.microbatch < seat.microbatches]
+    full = own._replace(microbatches=max(own.microbatches, 2 * own.ranks))
+    down = [(own.rank, microbatch) for microbatch in range(full.microbatches)]
+    up = [(own.ranks + own.after, microbatch) for microbatch in range(full.microbatches)]
+    actions = _play(phases(full), {"Fd": down, "Bd": down, "Fu": up, "Bu": up})
+    return [action for action in actions if action.microbatch < own.microbatches]
 
 
 def _play(phases: Phases, orders: dict[str, list[tuple[int, int]]]) -> list[Action]:
@@ -119,7 +119,7 @@ def _play(phases: Phases, orders: dict[str, list[tuple[int, int]]]) -> list[Acti
 
 class _Named(NamedTuple):
     placement: Callable[..., list[Action]]
-    recipe: Callable[..., Phases]
+    phases: Callable[..., Phases]
     stages_per_rank: int
     instead: str | None = None  # the like schedule for another number of stages a rank; None if this one takes any
 
@@ -155,5 +155,5 @@ def make_schedule(name: str, ranks: int, microbatches: int, stages_per_rank: int
             f"The schedule {name} needs stages_per_rank={named.stages_per_rank}, not {stages_per_rank}. "
             f"Use {named.instead}, which takes any number."
         )
-    seats = [_Seat(rank, ranks, microbatches, stages_per_rank) for rank in range(ranks)]
-    return Schedule([named.placement(named.recipe, seat) for seat in seats], name)
+    places = [_Rank(rank, ranks, microbatches, stages_per_rank) for rank in range(ranks)]
+    return Schedule([named.placement(named.phases, own) for own in places], name)

@@ -1,4 +1,4 @@
-"""A traced module, cut into stages."""
+"""A traced module, split into stages."""
 
 import dataclasses
 import inspect

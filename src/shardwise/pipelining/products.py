@@ -24,7 +24,7 @@ class Products:
     def __init__(self, outputs: Sequence[Tensor], weights: Container[int]) -> None:
         self._products: dict[Node, _Product] = {}
         self._leaves: dict[int, Any] = {}  # the accumulators of those that are left to autograd, by the leaf's id
-        self._put_off: list[_Product] = []
+        self._deferred: list[_Product] = []
         stack: list[Any] = list(dict.fromkeys(get_gradient_edge(output).node for output in outputs))
         seen, harmless = {None, *stack}, set()
         for node in stack:
@@ -60,24 +60,24 @@ class Products:
         own = {id(product.weight): product.weight.numel() for product in self._products.values()}
         return sum(own.values()) > sum(self._leaves[key].variable.numel() for key in others)
 
-    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], put_off: bool) -> None:
-        """A whole backward, but with `put_off` the products wait for `finish`."""
+    def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], defer: bool) -> None:
+        """A whole backward, but with `defer` the products wait for `finish`."""
         products, leaves = self._products, list(self._leaves.values())
         self._products, self._leaves = {}, {}
         for product in products.values():
-            product.begin(put_off)
+            product.begin(defer)
         wanted: list[Any] = [GradientEdge(node, 0) for node in (*leaves, *products)]
         torch.autograd.backward(outputs, gradients, inputs=wanted)
-        self._put_off = [product for product in products.values() if product.gradient is not None]
+        self._deferred = [product for product in products.values() if product.gradient is not None]
         # A leaf may have made one of those gradients its own, and the next backward would add to it.
-        kept = {_memory_of(product.gradient) for product in self._put_off}
+        kept = {_memory_of(product.gradient) for product in self._deferred}
         for leaf in (node.variable for node in leaves if kept):
             if leaf.grad is not None and _memory_of(leaf.grad) in kept:
                 leaf.grad = leaf.grad.clone()
 
     def finish(self) -> None:
-        while self._put_off:
-            self._put_off.pop().add()
+        while self._deferred:
+            self._deferred.pop().add()
 
 
 class _Product:
@@ -94,8 +94,8 @@ class _Product:
         self.borrowed = use.operand.grad_fn is None or self.writes > 0
         self.begun = self.waits = False
 
-    def begin(self, put_off: bool) -> None:
-        self.begun, self.waits = True, put_off
+    def begin(self, defer: bool) -> None:
+        self.begun, self.waits = True, defer
 
     def take(self, _: Any, given: Sequence[Tensor | None]) -> None:
         if not self.begun or given[0] is None:

@@ -1,4 +1,4 @@
-"""Chunk specs, which say along which dim each tensor of a nest is cut."""
+"""Chunk specs, which say along which dim each tensor of a nest is split."""
 
 import dataclasses
 import operator
@@ -18,7 +18,7 @@ class MismatchError(ValueError, AssertionError):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TensorChunkSpec:
-    """Cut a tensor along `split_dim`."""
+    """Split a tensor along `split_dim`."""
 
     _is_tree_leaf = True
     split_dim: int
@@ -26,7 +26,7 @@ class TensorChunkSpec:
     def __init__(self, dim: int | None = None, *, split_dim: int | None = None, split_axis: int | None = None) -> None:
         given = [value for value in (dim, split_dim, split_axis) if value is not None]
         if len(given) != 1 or not hasattr(given[0], "__index__"):
-            raise TypeError(f"TensorChunkSpec takes one integer, the dim to cut, but got {given}.")
+            raise TypeError(f"TensorChunkSpec takes one integer, the dim to split, but got {given}.")
         object.__setattr__(self, "split_dim", operator.index(given[0]))
 
     @property
@@ -36,7 +36,7 @@ class TensorChunkSpec:
 
     @staticmethod
     def from_tuple(chunk_dims: Sequence[Any]) -> Any:
-        """The specs for positional arguments, from their dims. None stays, and means "do not cut"."""
+        """The specs for positional arguments, from their dims. None stays, and means "do not split"."""
         return _from_dims(chunk_dims)
 
     @staticmethod
@@ -53,7 +53,7 @@ def _from_dims(dims: Any) -> Any:
 
 
 def dims_by_path(tree: Any, spec: Any, name: str) -> dict[Path, int | None]:
-    """The dim to cut for each leaf of `tree`, or None for a leaf that stays whole. With no spec, it is dim 0."""
+    """The dim to split for each leaf of `tree`, or None for a leaf that stays whole. With no spec, it is dim 0."""
     specs = _match(tree, TensorChunkSpec(0) if spec is None else _plain(spec), (), name)
     return {path: _dim(leaf, specs[path], trees.spell(name, path)) for path, leaf in trees.leaves(tree).items()}
 
@@ -67,7 +67,7 @@ def _dim(leaf: Any, spec: Any, name: str) -> int | None:
     if not isinstance(spec, TensorChunkSpec):
         raise TypeError(f"The chunk spec of {name} is {spec!r}. Use TensorChunkSpec(dim), sw.Replicate() or None.")
     if not -len(shape) <= spec.split_dim < len(shape):
-        raise ValueError(f"{name} of shape {list(leaf.shape)} has no dim {spec.split_dim} to cut. Change its spec.")
+        raise ValueError(f"{name} of shape {list(leaf.shape)} has no dim {spec.split_dim} to split. Change its spec.")
     return spec.split_dim % len(shape)
 
 

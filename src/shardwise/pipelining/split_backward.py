@@ -30,13 +30,13 @@ def whole_backward(
     gradients: Sequence[Gradient],
     inputs: Sequence[torch.Tensor],
     products: Products | None = None,
-    put_off: bool = False,
+    defer: bool = False,
 ) -> list[Gradient]:
-    """Both passes of `input_pass` in one. With `put_off`, the graph's `products` wait for their `finish`."""
+    """Both passes of `input_pass` in one. With `defer`, the graph's `products` wait for their `finish`."""
     if roots := _roots(outputs, gradients, inputs):
         tensors, seeds = zip(*roots, strict=True)
         if products:
-            products.backward(tensors, seeds, put_off)
+            products.backward(tensors, seeds, defer)
         else:
             torch.autograd.backward(tensors, seeds)
     found = [tensor.grad for tensor in inputs]

@@ -1,4 +1,4 @@
-"""Cuts a trace into stages that form a chain: each takes just what the one before it returned."""
+"""Splits a trace into stages that form a chain: each takes just what the one before it returned."""
 
 import dataclasses
 import functools
@@ -50,7 +50,7 @@ def _function(source: str) -> Callable[..., tuple[Any, ...]]:
     return scope.pop("stage")
 
 
-def cut(trace: "Trace") -> list[StageCode]:
+def split_trace(trace: "Trace") -> list[StageCode]:
     """The stages of `trace`. A value that skips stages is handed on by each of those in between."""
     parts = _without_empty(trace)
     _check_written_state(trace, parts)
@@ -107,8 +107,8 @@ def _written(trace: "Trace", part: list["Step"], index: int, takes: list[str]) -
     storages = [trace.values[name].storage for name in (*takes, *trace.state)]
     if any(storages.count(trace.values[name].storage) > 1 for name in changed):
         raise ValueError(
-            f"Stage {index} writes in place to a tensor that shares its memory with another from before the cut, and "
-            "the write would not reach that one on another rank. Move the cut, or use an op that is not in place."
+            f"Stage {index} writes in place to a tensor that shares its memory with another from before the split, and "
+            "the write would not reach that one on another rank. Move the split, or use an op that is not in place."
         )
     return changed
 
@@ -121,7 +121,7 @@ def _check_written_state(trace: "Trace", parts: list[list["Step"]]) -> None:
             if len(users) > 1:
                 raise ValueError(
                     f"{full_name} is changed in place and used by stages {users}, whose copies would drift apart. "
-                    "Move the cuts so that one stage has all its uses."
+                    "Move the split points so that one stage has all its uses."
                 )
 
 

@@ -1,4 +1,4 @@
-"""Traces a module and cuts it into a Pipe."""
+"""Traces a module and splits it into a Pipe."""
 
 import contextlib
 import copy
@@ -16,13 +16,13 @@ from shardwise import trees
 from shardwise._torch import graphs
 from shardwise.pipelining.calls import Slot, TracedCall, argument_leaves, fill
 from shardwise.pipelining.pipe import Pipe, Program, all_state, own_state
-from shardwise.pipelining.stages import cut
+from shardwise.pipelining.stages import split_trace
 
 _WITHOUT_TRACING = "or use sw.parallelize on the module itself, which does not trace"
 
 
 class SplitPoint(enum.Enum):
-    """Which side of a submodule a cut is on."""
+    """Which side of a submodule a split point is on."""
 
     BEGINNING = 1
     END = 2
@@ -40,8 +40,8 @@ def pipeline(
     mb_kwargs: Mapping[str, Any] | None = None,
     split_spec: Mapping[str, SplitPoint] | None = None,
 ) -> Pipe:
-    """Traces `module` on an example microbatch, and cuts it at its `pipe_split()` calls and at `split_spec`, which
-    maps names of submodules to the side on which to cut. The module is left as it is."""
+    """Traces `module` on an example microbatch, and splits it at its `pipe_split()` calls and at `split_spec`, which
+    maps names of submodules to the side on which to split. The module is left as it is."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"pipeline() traces an nn.Module, not {type(module).__name__}.")
     if not isinstance(mb_args, tuple | list):
@@ -56,7 +56,7 @@ def pipeline(
     try:
         other = _trace(_stand_in(module).train(not module.training), example, split_spec)
         if len(other.stages) != len(present.stages):
-            other = f"It has {len(other.stages)} stages there and {len(present.stages)} in the other. Cut both alike."
+            other = f"It has {len(other.stages)} stages there and {len(present.stages)} in the other. Split both alike."
     except Exception as error:  # only matters to those who use that mode
         other = f"Tracing it failed with {type(error).__name__}: {error}"
     return Pipe(module, {module.training: present, not module.training: other})
@@ -100,7 +100,7 @@ def _trace(module: nn.Module, example: Any, split_spec: dict[str, SplitPoint]) -
     if not tensors:
         raise ValueError("The example holds no tensor. Pass pipeline() one microbatch of the module's arguments.")
     if next((len(tensor) for tensor in tensors if tensor.ndim), None) == 1:
-        # Export takes a size of 1 as fixed. Which tensors have rows to double is a guess, so check the result.
+        # Export takes a size of 1 as fixed. Which tensors have samples to double is a guess, so check the result.
         with contextlib.suppress(Exception):  # a real fault shows again below, with the user's own shapes
             program = _trace_at(flat, [torch.cat([t, t]) if t.shape[:1] == (1,) else t for t in tensors])
             program.call.inputs(*example)
@@ -124,7 +124,7 @@ def _trace_at(flat: "_Flat", tensors: list[torch.Tensor]) -> Program:
             f"The module branches on a tensor's values, which a trace cannot follow. Use torch.where, "
             f"{_WITHOUT_TRACING}."
         ) from error
-    stages = cut(trace._replace(state={key: name.removeprefix("module.") for key, name in trace.state.items()}))
+    stages = split_trace(trace._replace(state={key: name.removeprefix("module.") for key, name in trace.state.items()}))
 
     # Code such as `.to(x.dtype)` is traced with the dtype spelt out.
     code = "".join(stage.source for stage in stages)
@@ -146,7 +146,7 @@ class _Notes:
     def __init__(self, example: Any) -> None:
         self.example = example
         self.output: Any = None
-        self.cuts_reached: set[str] = set()
+        self.splits_reached: set[str] = set()
 
 
 class _Flat(nn.Module):
@@ -158,7 +158,7 @@ class _Flat(nn.Module):
         self.notes = _Notes(example)
         self.shardings = list(split_spec)
         for name, point in split_spec.items():
-            self._cut_at(name, point)
+            self._split_at(name, point)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         args, kwargs = fill(self.notes.example, tensors)
@@ -168,13 +168,13 @@ class _Flat(nn.Module):
             if buffers.get(name) is not buffer:
                 raise ValueError(f"A trace would lose the assignment to the buffer {name}. Update it with copy_().")
         for name in self.shardings:
-            if name not in self.notes.cuts_reached:
+            if name not in self.notes.splits_reached:
                 raise ValueError(f"split_spec names {name!r}, which forward never calls. Name a submodule that runs.")
         return self._flatten(output)
 
-    def _cut_at(self, name: str, point: SplitPoint) -> None:
+    def _split_at(self, name: str, point: SplitPoint) -> None:
         def split(*_: Any) -> None:
-            self.notes.cuts_reached.add(name)
+            self.notes.splits_reached.add(name)
             pipe_split()
 
         part = self.module.get_submodule(name)

@@ -1,4 +1,4 @@
-"""Cuts a batch for the mesh and into microbatches, and checks that all ranks were given the same one."""
+"""Shards a batch over the mesh, splits it into microbatches, and checks that all ranks were given the same one."""
 
 import math
 import warnings
@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwise.axes import BATCH_AXES
 from shardwise.collectives import all_gather_object
 from shardwise.errors import CollectiveError
-from shardwise.pipelining.rows import count, deal_rows, take
+from shardwise.pipelining.chunks import assign_samples, count, take
 from shardwise.sequence.batches import check_length_dim
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.gradients import enter
@@ -26,7 +26,7 @@ from shardwise.trees import Path, leaves, map_leaves, spell
 _TEXT_KEYS = ("input_ids", "inputs_embeds", "token_type_ids", "labels", "shift_labels")
 # These are small, and models build attention masks from them, for which every rank needs the whole length.
 _WHOLE_KEYS = ("mask", "position_ids")
-_SAMPLE_ROWS = 2  # the fewest that batch norm accepts
+_DRY_RUN_SAMPLES = 2  # the fewest that batch norm accepts
 
 
 class Passing(NamedTuple):
@@ -35,7 +35,7 @@ class Passing(NamedTuple):
     positional: Sequence[str]
     withheld: Collection[str]  # for the loss alone
     overrides: Mapping[str, Any]
-    shares_single_rows: bool  # if not, the first tensor says how many rows there are, and others may differ
+    broadcasts_ones: bool  # if not, the first tensor says how many samples there are, and others may differ
 
     def arguments(self, part: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         kwargs = {key: value for key, value in part.items() if key not in self.withheld} | dict(self.overrides)
@@ -43,7 +43,7 @@ class Passing(NamedTuple):
 
 
 class Batch:
-    """One call's arguments. Each rank's rows are cut into microbatches where they lie, so nothing is sent."""
+    """One call's arguments. Each rank's samples are split into microbatches where they lie, so nothing is sent."""
 
     def __init__(
         self,
@@ -55,32 +55,32 @@ class Batch:
     ) -> None:
         self._state, self.mesh, self.passing = state, state.compute_mesh, passing
         self._names = self.mesh.mesh_dim_names or ()
-        self._row_axes = tuple(axis for axis, name in enumerate(self._names) if name in BATCH_AXES)
-        self._shares: tuple[int, ...] = ()  # the rows of each place on the row axes, if DTensors have fixed them
+        self._batch_axes = tuple(axis for axis, name in enumerate(self._names) if name in BATCH_AXES)
+        self._shares: tuple[int, ...] = ()  # the samples of each place on the batch axes, if DTensors have fixed them
         self.tree = map_leaves(self._adopt, dict(tree))
         self._seq_dims: Mapping[Any, int] = sequence_dims(self.tree, seq_dims) if "sp" in self._names else {}
         self._leaves = leaves(self.tree)
-        self._lengths = {path: len(leaf) for path, leaf in self._leaves.items() if _has_rows(leaf)}
-        telling = (length for length in self._lengths.values() if length != 1 or not passing.shares_single_rows)
-        self.rows = sum(self._shares) or next(telling, 1)
-        places = math.prod(self.mesh.shape[axis] for axis in self._row_axes)
-        shares = self._shares or tuple(self.rows // places + (place < self.rows % places) for place in range(places))
-        self._row_factor = Factor(self.rows, self._row_axes, shares)
-        self._place = shard_index(self._row_factor, self.mesh.shape, self.mesh._inside())
+        self._lengths = {path: len(leaf) for path, leaf in self._leaves.items() if _has_dims(leaf)}
+        telling = (length for length in self._lengths.values() if length != 1 or not passing.broadcasts_ones)
+        self.size = sum(self._shares) or next(telling, 1)
+        places = math.prod(self.mesh.shape[axis] for axis in self._batch_axes)
+        shares = self._shares or tuple(self.size // places + (place < self.size % places) for place in range(places))
+        self._batch_factor = Factor(self.size, self._batch_axes, shares)
+        self._place = shard_index(self._batch_factor, self.mesh.shape, self.mesh._inside())
         self.microbatches = max(1, min(microbatches, max(shares)))
-        self._deal = deal_rows(shares, self.microbatches)
+        self._assignment = assign_samples(shares, self.microbatches)
         tensors = {path: leaf for path, leaf in self._leaves.items() if isinstance(leaf, Tensor)}
         self._parts = {path: self._parts_of(path, leaf) for path, leaf in tensors.items()}
 
     def check_trainable(self) -> None:
-        if not self._lengths or not self.rows:
-            raise ValueError("The batch has no rows. It needs at least one tensor, with the samples along dim 0.")
-        first = next((path for path, length in self._lengths.items() if length == self.rows), ())
+        if not self._lengths or not self.size:
+            raise ValueError("The batch has no samples. It needs at least one tensor, with the samples along dim 0.")
+        first = next((path for path, length in self._lengths.items() if length == self.size), ())
         for path, length in self._lengths.items():
-            if length not in (1, self.rows):
+            if length not in (1, self.size):
                 raise ValueError(
-                    f"{spell('batch', first)} has {self.rows} rows, but {spell('batch', path)} has {length}. Every "
-                    "tensor needs the same number of rows along dim 0, or a single row that all of them share."
+                    f"{spell('batch', first)} has {self.size} samples, but {spell('batch', path)} has {length}. Every "
+                    "tensor needs the same number of samples along dim 0, or a single sample that all of them share."
                 )
             if self._leaves[path].requires_grad:
                 raise ValueError(
@@ -92,39 +92,41 @@ class Batch:
         """The arguments of one microbatch, as DTensors."""
         return map_leaves(lambda path, leaf: self._parts[path][index] if path in self._parts else leaf, self.tree)
 
-    def rows_of(self, index: int) -> list[int]:
-        """Where a microbatch's rows are in the whole batch."""
-        return [row for span in self._deal[index] for row in range(*span)]
+    def samples_of(self, index: int) -> list[int]:
+        """Where a microbatch's samples are in the whole batch."""
+        return [sample for span in self._assignment[index] for sample in range(*span)]
 
     def lifted(self, value: Any, index: int) -> Any:
-        """On a mesh of one rank, a plain result for a microbatch as a DTensor, with its rows marked as such."""
-        rows = count(self._deal[index])
-        if not _has_rows(value) or isinstance(value, DTensor) or len(value) != rows:
+        """On a mesh of one rank, a plain result for a microbatch as a DTensor, with its samples marked as such."""
+        samples = count(self._assignment[index])
+        if not _has_dims(value) or isinstance(value, DTensor) or len(value) != samples:
             return value
-        return wrap(value, Layout(self.mesh, value.shape).with_sharding(0, (Factor(rows, self._row_axes, (rows,)),)))
+        return wrap(
+            value, Layout(self.mesh, value.shape).with_sharding(0, (Factor(samples, self._batch_axes, (samples,)),))
+        )
 
     def whole_microbatch(self, index: int, keys: Collection[Any] | None = None) -> dict[Any, Any]:
         """A microbatch, or some keys of it, with plain tensors wherever the batch was given as such."""
-        rows = self.rows_of(index)
+        samples = self.size_of(index)
 
         def select(path: Path, leaf: Any) -> Any:
             if isinstance(leaf, DTensor):
                 return self._parts[path][index]
-            return leaf[rows] if self._lengths.get(path) == self.rows else leaf
+            return leaf[samples] if self._lengths.get(path) == self.size else leaf
 
         return map_leaves(select, self.tree if keys is None else {key: self.tree[key] for key in keys})
 
     def sample(self) -> dict[Any, Any]:
-        """The first few rows as plain tensors, or all if some tensors are not counted in rows."""
-        rows = _SAMPLE_ROWS if set(self._lengths.values()) <= {1, self.rows} else self.rows
+        """The first few samples as plain tensors, or all if some tensors are not counted in samples."""
+        samples = _DRY_RUN_SAMPLES if set(self._lengths.values()) <= {1, self.size} else self.size
 
-        def first_rows(path: Path, leaf: Any) -> Any:
+        def first_samples(path: Path, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
-            leaf = leaf.detach()[:rows] if self._lengths.get(path) == self.rows else leaf.detach()
+            leaf = leaf.detach()[:samples] if self._lengths.get(path) == self.size else leaf.detach()
             return (leaf.full_tensor() if isinstance(leaf, DTensor) else leaf).to(self._state.device, copy=True)
 
-        return map_leaves(first_rows, self.tree)
+        return map_leaves(first_samples, self.tree)
 
     def kind(self) -> Hashable:
         """What is likely to decide which way a model goes, unlike the tensors' lengths and values."""
@@ -140,15 +142,15 @@ class Batch:
         table = torch.zeros(everyone.size, 4, dtype=torch.int64, device="cpu")
         table[everyone.index] = table.new_tensor([seed, shared, self._place, own])
         everyone.all_reduce([table], [table])
-        rows = table.tolist()
+        found = table.tolist()
         first_at: dict[int, int] = {}
-        for member, (_, their_shared, place, their_own) in enumerate(rows):
+        for member, (_, their_shared, place, their_own) in enumerate(found):
             twin = first_at.setdefault(place, member)
-            if their_shared != rows[0][1]:
+            if their_shared != found[0][1]:
                 self._explain(sums, 0, 0, member)
-            if their_own != rows[twin][3]:
+            if their_own != found[twin][3]:
                 self._explain(sums, 1, twin, member)
-        return rows[0][0]
+        return found[0][0]
 
     def _explain(self, sums: dict[str, tuple[int, int]], side: int, one: int, other: int) -> None:
         everyone = self._state.everyone
@@ -157,21 +159,21 @@ class Batch:
         raise CollectiveError(
             f"Ranks {everyone.ranks[one]} and {everyone.ranks[other]} passed different batches: they differ in "
             f"{', '.join(names)}. Every rank passes the same whole batch, so seed the data loader alike on all ranks "
-            "and use no DistributedSampler. For each rank to load only its own rows, pass "
-            "sw.DTensor.from_local(rows, mesh, placements), with sw.Shard(0) on dp and fsdp."
+            "and use no DistributedSampler. For each rank to load only its own samples, pass "
+            "sw.DTensor.from_local(samples, mesh, placements), with sw.Shard(0) on dp and fsdp."
         )
 
     def _adopt(self, path: Path, leaf: Any) -> Any:
-        """Leaves a DTensor where it is if its rows are cut as the mesh wants them, and gathers any other."""
+        """Leaves a DTensor where it is if its samples are sharded as the mesh wants them, and gathers any other."""
         if not isinstance(leaf, DTensor):
             return leaf
-        shares = self._row_shares(leaf._layout)
+        shares = self._sample_shares(leaf._layout)
         if shares is None or shares != (self._shares or shares) or leaf.requires_grad:
             return leaf.full_tensor()
         self._shares = shares
         return leaf
 
-    def _row_shares(self, layout: Layout) -> tuple[int, ...] | None:
+    def _sample_shares(self, layout: Layout) -> tuple[int, ...] | None:
         mesh, given = self._state.mesh, layout.mesh
         if (
             not layout.shape
@@ -184,34 +186,38 @@ class Batch:
         if names is None or not set(names) <= set(mesh.mesh_dim_names or ()) or mesh[names]._ranks != given._ranks:
             return None
         factor = layout.shardings[0][0]
-        wanted = [self._names[axis] for axis in self._row_axes if self.mesh.shape[axis] > 1]
+        wanted = [self._names[axis] for axis in self._batch_axes if self.mesh.shape[axis] > 1]
         fits = wanted and [names[axis] for axis in factor.axes if given.shape[axis] > 1] == wanted
         return factor.sizes if fits else None
 
     def _parts_of(self, path: Path, leaf: Tensor) -> list[Tensor]:
         """The tensor as each microbatch gets it."""
-        by_rows = self._lengths.get(path) == self.rows
+        by_samples = self._lengths.get(path) == self.size
         seq_dim = self._seq_dims.get(path[0]) if leaf.ndim else None
-        if not by_rows and seq_dim is None:
+        if not by_samples and seq_dim is None:
             return [leaf.to(self._state.device)] * self.microbatches
-        cuts: list[Sharding] = [()] * leaf.ndim
-        if by_rows:
-            cuts[0] = (self._row_factor,)
+        shardings: list[Sharding] = [()] * leaf.ndim
+        if by_samples:
+            shardings[0] = (self._batch_factor,)
         if isinstance(leaf, DTensor):
-            given = Layout(self.mesh, leaf.shape, cuts)
+            given = Layout(self.mesh, leaf.shape, shardings)
             shard = leaf._local
         else:
             given = Layout(self.mesh, leaf.shape)
             shard = enter(leaf.to(self._state.device), given)
         if seq_dim is not None:
-            cuts[seq_dim] = simple_sharding(leaf.shape[seq_dim], [self._names.index("sp")], self.mesh.shape)
-        layout = Layout(self.mesh, leaf.shape, cuts)
-        cut = wrap(move(shard, given, layout).contiguous(), layout)
-        return take(cut, 0, self._deal) if by_rows and self.microbatches > 1 else [cut] * self.microbatches
+            shardings[seq_dim] = simple_sharding(leaf.shape[seq_dim], [self._names.index("sp")], self.mesh.shape)
+        layout = Layout(self.mesh, leaf.shape, shardings)
+        sharded = wrap(move(shard, given, layout).contiguous(), layout)
+        return (
+            take(sharded, 0, self._assignment)
+            if by_samples and self.microbatches > 1
+            else [sharded] * self.microbatches
+        )
 
 
 def sequence_dims(batch: Mapping[str, Any], seq_dims: Mapping[str, int | None] | None) -> dict[str, int]:
-    """The dim that sp cuts, for each entry of the batch that it cuts. Text needs no entry in `seq_dims`."""
+    """The dim that sp shards, for each entry of the batch that it shards. Text needs no entry in `seq_dims`."""
     if not isinstance(seq_dims, Mapping | None):
         raise TypeError(f"seq_dims maps batch keys to length dims, as in {{'latents': 2}}, and cannot be {seq_dims!r}.")
     if seq_dims and not any(key in batch for key in seq_dims):
@@ -223,7 +229,7 @@ def sequence_dims(batch: Mapping[str, Any], seq_dims: Mapping[str, int | None] |
         check_length_dim(found[key], tensors[key], f"batch[{key!r}]")
     if not found:
         warnings.warn(
-            f"The sp axis found no sequence to cut among {list(batch)}, so its ranks all do the same work. "
+            f"The sp axis found no sequence to shard among {list(batch)}, so its ranks all do the same work. "
             "Name the length dims, as in sw.parallelize(..., seq_dims={'latents': 2}).",
             stacklevel=1,
         )
@@ -237,7 +243,7 @@ def _is_text(key: str, value: Tensor, guess: bool) -> bool:
     return guess and tokens and not key.endswith(_WHOLE_KEYS)
 
 
-def _has_rows(leaf: Any) -> bool:
+def _has_dims(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.ndim > 0
 
 
@@ -248,7 +254,7 @@ def _kind_of(leaf: Any) -> Hashable:
 
 
 def _checksums(leaf: Any) -> tuple[int, int]:
-    """Of what all ranks must share, and of what only the ranks with the same rows must."""
+    """Of what all ranks must share, and of what only the ranks with the same samples must."""
     if isinstance(leaf, DTensor):
         return _crc((tuple(leaf.shape), leaf.dtype, leaf._layout.shardings)), _checksums(leaf._local)[0]
     if isinstance(leaf, Tensor):

@@ -128,18 +128,18 @@ class Weighting:
         return None, None
 
     def _default_count(self, microbatch: int, ops: Sequence[SeenLoss]) -> float:
-        return float(ops[-1].count) if ops else float(len(self._batch.rows_of(microbatch)))
+        return float(ops[-1].count) if ops else float(len(self._batch.samples_of(microbatch)))
 
     def _predicted_total(self, microbatch: int, count: float) -> float:
         batch, keys = self._batch, [signature.LABELS]
         labels = batch.tree.get(signature.LABELS)
-        if isinstance(labels, Tensor) and labels.ndim and len(labels) == batch.rows and labels.dtype == torch.long:
+        if isinstance(labels, Tensor) and labels.ndim and len(labels) == batch.size and labels.dtype == torch.long:
             part = batch.whole_microbatch(microbatch, keys)
             ways = [signature.counted_next_labels] * (labels.ndim > 1) + [signature.counted_labels]
             for way in ways:
                 if way(part).item() == count:
                     return float(way(batch.tree))
-        return count * batch.rows / len(batch.rows_of(microbatch))
+        return count * batch.size / len(batch.samples_of(microbatch))
 
 
 def _means_in(loss: Tensor, ops: Sequence[SeenLoss]) -> Iterator[tuple[float, bool]]:

@@ -11,7 +11,7 @@ from torch import nn
 
 from shardwise.axes import AXES, BATCH_AXES, STAGE_AXES
 from shardwise.pipelining import Pipe, Schedule, make_schedule
-from shardwise.sequence.methods import attention_method
+from shardwise.sequence.context_parallel import attention_method
 from shardwise.tensor.placements import Placement, Replicate, to_shardings
 from shardwise.training import mixed_precision
 from shardwise.training.fsdp.buckets import fsdp_placement

@@ -98,7 +98,7 @@ def keys_for(microbatch: int) -> Callable[[], int]:
     """Gives the keys of one forward's random ops on DTensors, and gives them again when it is recomputed.
 
     Each microbatch has seeds of its own, or a plain `torch.randn` in the model would repeat itself. DTensors count in
-    the whole batch's rows instead, so their keys must be those that the whole batch would get.
+    the whole batch's samples instead, so their keys must be those that the whole batch would get.
     """
     keys: dict[int, int] = {}
     streams: dict[int, torch.Generator] = {}

@@ -79,22 +79,22 @@ class Steps:
         """Adds the whole batch's gradient to `.grad`, and gives its loss as a plain tensor on every rank.
 
         Args:
-            batch: The model's keyword arguments: the whole batch on every rank, or DTensors that are sharded by samples.
+            batch: The model's keyword arguments: the whole batch on every rank, or DTensors sharded by samples.
             loss_fn: Gives a microbatch's mean loss from the model's output and the microbatch; by default `.loss`.
             weight_fn: Gives the count that a microbatch's mean is over; by default, what its loss divided by.
         """
         state = self.state
-        rows = self._training_batch(batch, loss_fn)
-        self._warn_of_batch_statistics(rows.microbatches)
-        work = Training(self, rows, loss_fn, weight_fn)
+        parts = self._training_batch(batch, loss_fn)
+        self._warn_of_batch_statistics(parts.microbatches)
+        work = Training(self, parts, loss_fn, weight_fn)
         held = state.parameters()
         parameters = [parameter for _, parameter in held]
-        in_one_go = rows.microbatches == self.plan.schedule.stages == 1
+        in_one_go = parts.microbatches == self.plan.schedule.stages == 1
         tied = {id(parameter._local) for entry, parameter in held if len(entry.names) > 1}
         shards = Weights({id(parameter._local) for parameter in parameters}, tied)
         with torch.enable_grad(), nullcontext() if in_one_go else gradients.earlier_gradients_aside(state):
             with deferred(parameters), self.weights.step():
-                work.run(self._executor(rows.microbatches), shards)
+                work.run(self._executor(parts.microbatches), shards)
             outcome = self._finish(work)
             if outcome.correction != 1:
                 for parameter in parameters:
@@ -119,10 +119,10 @@ class Steps:
                 f"The model's forward does not take {', '.join(map(str, withheld))}. Leave that out of the batch, or "
                 "give a loss_fn, which alone would receive it."
             )
-        passing = Passing((), withheld, self.signature.cache_off(), shares_single_rows=True)
-        rows = Batch(self.state, batch, self.plan.schedule.microbatches, self.plan.seq_dims, passing)
-        rows.check_trainable()
-        return rows
+        passing = Passing((), withheld, self.signature.cache_off(), broadcasts_ones=True)
+        parts = Batch(self.state, batch, self.plan.schedule.microbatches, self.plan.seq_dims, passing)
+        parts.check_trainable()
+        return parts
 
     def _finish(self, work: "Training") -> Outcome:
         """Only the last stage knows the loss and what was wrong with it, and all ranks must hear of both."""
@@ -178,7 +178,7 @@ class _Passes(ABC):
         self._steps, self._batch, self._function = steps, batch, function
         self._seed = batch.agree(steps.randomness.begin_step())
         self._run_stage, may_draw = steps.stages.prepare(batch, steps.randomness.next_block)
-        # Where a stage has one rank, DTensors would only add their overhead, unless dropout needs their row numbers.
+        # Where a stage has one rank, DTensors would only add their overhead, unless dropout needs their samples' indices.
         self._plain = steps.may_run_plain and not may_draw
         self._keys: dict[tuple[int, int], Callable[[], int]] = {}
 
@@ -208,8 +208,11 @@ class _Passes(ABC):
     def backward_context(self, stage: int, microbatch: int) -> Iterator[None]:
         """Forward needs it too. Backward does because it may run parts of forward again."""
         batch = self._batch
-        rows = None if batch.microbatches == 1 else batch.rows_of(microbatch)
-        with rng.scope(self._keys[stage, microbatch], rows, batch.rows), attention_method(self._steps.plan.attention):
+        samples = None if batch.microbatches == 1 else batch.samples_of(microbatch)
+        with (
+            rng.scope(self._keys[stage, microbatch], samples, batch.size),
+            attention_method(self._steps.plan.attention),
+        ):
             yield
 
     @abstractmethod

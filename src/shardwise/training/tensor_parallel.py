@@ -27,7 +27,7 @@ Path = tuple[str, ...]
 
 
 class _Feeder(NamedTuple):
-    """A layer that is cut on its outputs."""
+    """A layer that is sharded on its outputs."""
 
     depth: int  # in the model's tree
     width: int
@@ -42,13 +42,13 @@ def tensor_plan(model: nn.Module, tp_size: int, plan: Mapping[str, Placement] | 
     choices = [*_vocabulary(model), *_layers(model, tp_size), *_by_patterns(model, {} if plan is None else plan)]
     chosen = {id(parameter): placement for parameter, placement in choices}  # by identity, so that ties hold
     found = {name: chosen.get(id(parameter), Replicate()) for name, parameter in model.named_parameters()}
-    cut = {name: placement for name, placement in found.items() if placement.is_shard()}
-    if not cut and tp_size > 1:
+    sharded = {name: placement for name, placement in found.items() if placement.is_shard()}
+    if not sharded and tp_size > 1:
         raise ValueError(
-            f"The tp axis has nothing to cut in this {type(model).__name__}. Say which parameters to cut, as in "
+            f"The tp axis has nothing to shard in this {type(model).__name__}. Say which parameters to shard, as in "
             "plan={'*.up.weight': sw.Shard(0), '*.down.weight': sw.Shard(1)}, or use dp or fsdp instead."
         )
-    return cut
+    return sharded
 
 
 def _by_patterns(model: nn.Module, plan: Mapping[str, Placement]) -> Choices:
@@ -84,7 +84,7 @@ def _vocabulary(model: nn.Module) -> Choices:
 
 
 def _layers(model: nn.Module, ranks: int) -> Choices:
-    """Pairs layers that are cut on their outputs with the one that takes those in, so that nothing moves in between."""
+    """Pairs column-parallel layers with the row-parallel one that takes their outputs, so that nothing moves in between."""
     projections = list(find_projections(model))
     siblings: dict[Path, list[Projection]] = {}
     for each in projections:

@@ -1,4 +1,4 @@
-"""Gives a running model its weights in the form that it computes with: all-gathered along fsdp, and in the compute dtype.
+"""Gives a running model its weights as it computes with them: all-gathered along fsdp, and in the compute dtype.
 
 The parameters themselves never change. While the model runs, reading `module.weight` gives a gathered copy. A block's
 copies are made together when it is called, and go when the next block's are made. So do those of each layer outside the

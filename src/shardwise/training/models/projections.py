@@ -1,4 +1,4 @@
-"""Finds the layers that tensor parallelism can cut, and what it must keep together in each."""
+"""Finds the layers that tensor parallelism can shard, and what it must keep together in each."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 # All that is known of particular models. The first two lists serve where the config has no `base_model_tp_plan`.
-_CUT_ON_OUTPUTS = """
+_COLUMN_PARALLEL = """
 q_proj k_proj v_proj query key value q k v q_attn c_attn
 gate_proj up_proj fc1 c_fc wi wi_0 wi_1 intermediate.dense
 """
-_CUT_ON_INPUTS = "o_proj out_proj o c_proj down_proj fc2 wo output.dense"
+_ROW_PARALLEL = "o_proj out_proj o c_proj down_proj fc2 wo output.dense"
 _FUSED = {"c_attn": None, "qkv_proj": None, "gate_up_proj": 2}  # how many side by side; None: as the heads tell
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
@@ -22,7 +22,7 @@ _ADAPTED = ".base_layer"  # where peft keeps the layer that it wraps
 class Projection(NamedTuple):
     path: tuple[str, ...]  # as it would be without adapters
     module: Any
-    on_outputs: bool  # whether it is cut on its outputs or on its inputs
+    on_outputs: bool  # whether it is sharded on its outputs or on its inputs
     dim: int  # of the weight, for that side
 
     @property
@@ -41,7 +41,7 @@ def without_adapters(name: str) -> str:
 
 def find_projections(model: nn.Module) -> Iterator[Projection]:
     styles = {name: _config_plan(module) for name, module in model.named_modules() if _config_plan(module)}
-    by_name = dict.fromkeys(_CUT_ON_OUTPUTS.split(), "colwise") | dict.fromkeys(_CUT_ON_INPUTS.split(), "rowwise")
+    by_name = dict.fromkeys(_COLUMN_PARALLEL.split(), "colwise") | dict.fromkeys(_ROW_PARALLEL.split(), "rowwise")
     for name, module in model.named_modules():
         transposed = type(module).__name__ == "Conv1D"  # transformers' linear layer with a weight of (inputs, outputs)
         if not transposed and not isinstance(module, nn.Linear):

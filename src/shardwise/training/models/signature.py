@@ -55,7 +55,7 @@ def refuse_per_block_outputs(model: nn.Module, arguments: Mapping[Any, Any]) -> 
 
 
 def keep_padding(model: nn.Module) -> None:
-    """To evaluate, nn.TransformerEncoder would drop its padding into nested tensors, which cannot be cut or sent."""
+    """To evaluate, nn.TransformerEncoder drops its padding into nested tensors, which cannot be sharded or sent."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False
@@ -83,8 +83,8 @@ def likely_inputs(model: nn.Module, signature: Signature) -> Iterator[dict[str, 
     """Small inputs of the usual kinds, one of which the model may accept."""
     first = getattr(model, "main_input_name", None)
     names = [first] if isinstance(first, str) else signature.required or signature.names[:1]
-    for rows in (2, 1):
-        tokens = torch.ones(rows, 4, dtype=torch.long, device="cpu")
+    for samples in (2, 1):
+        tokens = torch.ones(samples, 4, dtype=torch.long, device="cpu")
         decoder = {"decoder_input_ids": tokens} if _setting(model, "is_encoder_decoder") else {}
         for tensor in _likely_tensors(model, tokens):
             yield dict.fromkeys(names, tensor) | decoder | signature.cache_off()
@@ -94,16 +94,16 @@ def _likely_tensors(model: nn.Module, tokens: Tensor) -> Iterator[Tensor]:
     def first(kind: type) -> Any:
         return next((module for module in model.modules() if isinstance(module, kind)), None)
 
-    rows = len(tokens)
+    samples = len(tokens)
     if first(nn.Embedding) is not None:
         yield tokens
     if (convolution := first(nn.Conv2d)) is not None:
         size = _setting(model, "image_size") or 32
         sides = (size, size) if isinstance(size, int) else size
-        yield tokens.new_zeros(rows, convolution.in_channels, *sides, dtype=convolution.weight.dtype)
+        yield tokens.new_zeros(samples, convolution.in_channels, *sides, dtype=convolution.weight.dtype)
     if (linear := first(nn.Linear)) is not None:
-        yield tokens.new_zeros(rows, 4, linear.in_features, dtype=linear.weight.dtype)
-        yield tokens.new_zeros(rows, linear.in_features, dtype=linear.weight.dtype)
+        yield tokens.new_zeros(samples, 4, linear.in_features, dtype=linear.weight.dtype)
+        yield tokens.new_zeros(samples, linear.in_features, dtype=linear.weight.dtype)
 
 
 def _setting(model: nn.Module, name: str) -> Any:
