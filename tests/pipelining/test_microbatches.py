@@ -121,7 +121,7 @@ def test_spec_counts(error):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: split_args_kwargs_into_chunks((), {"x": grid(3)}, 4), ValueError, r"kwargs\['x'\] has 3 rows.* 4"),
+        (lambda: split_args_kwargs_into_chunks((), {"x": grid(3)}, 4), ValueError, r"kwargs\['x'\] has 3 samples.* 4"),
         (lambda: split_args_kwargs_into_chunks((grid(3),), None, 0), ValueError, "positive integer"),
         (lambda: split_args_kwargs_into_chunks(grid(3), None, 1), TypeError, "args is a tuple"),
         (lambda: split_args_kwargs_into_chunks((grid(3),), None, 1, (0,)), TypeError, r"args\[0\] is 0"),

@@ -13,7 +13,9 @@ def test_a_plan_needs_no_world_and_no_weights():
     sizes, options = {"pp": 2, "fsdp": 4, "tp": 2}, Options(recompute=True, compute_dtype=torch.bfloat16)
     model = models.build("llama")
     plan = make_plan(model, sizes, options)
-    assert plan == make_plan(models.build("llama").to("meta"), sizes, options)
+    with torch.device("meta"):
+        weightless = models.llama().double()
+    assert plan == make_plan(weightless, sizes, options)
     assert plan.stage_axes == {"tp": 2, "fsdp": 4}
     assert set(plan.split.stage_of.values()) == {0, 1}
     assert plan.split.holders["model.embed_tokens.weight"][0] == 0

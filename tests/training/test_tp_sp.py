@@ -180,7 +180,7 @@ def test_a_users_plan_overrides_the_automatic_one():
 @pytest.mark.parametrize(
     ("plan", "error", "message"),
     [
-        (None, ValueError, "nothing to cut"),
+        (None, ValueError, "nothing to shard"),
         ({"0.wieght": sw.Shard(0)}, ValueError, r"matches no parameter.*0\.weight"),
         ({"0.weight": sw.Partial()}, TypeError, "sw.Shard"),
         ({"0.bias": sw.Shard(1)}, ValueError, r"does not fit 0\.bias"),

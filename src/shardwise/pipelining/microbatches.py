@@ -49,7 +49,7 @@ def split_args_kwargs_into_chunks(
                 continue
             if leaf.shape[dim] < chunks:
                 raise ValueError(
-                    f"{trees.spell(name, path)} has {leaf.shape[dim]} rows along dim {dim}, too few for {chunks} "
+                    f"{trees.spell(name, path)} has {leaf.shape[dim]} samples along dim {dim}, too few for {chunks} "
                     "chunks. Use fewer chunks, or give it the spec sw.Replicate() if every chunk needs all of it."
                 )
             to_split[name, *path] = leaf, dim

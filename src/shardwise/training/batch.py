@@ -107,7 +107,7 @@ class Batch:
 
     def whole_microbatch(self, index: int, keys: Collection[Any] | None = None) -> dict[Any, Any]:
         """A microbatch, or some keys of it, with plain tensors wherever the batch was given as such."""
-        samples = self.size_of(index)
+        samples = self.samples_of(index)
 
         def select(path: Path, leaf: Any) -> Any:
             if isinstance(leaf, DTensor):

@@ -99,7 +99,8 @@ def _wrap_modules(plan: ParallelPlan, state: State, weights: GatheredWeights) ->
         module = state.model.get_submodule(name)
         buffers = [(member, key) for member in module.modules() for key in member._buffers]
         forward = _wrapped(module.forward, name, list(module.parameters()), buffers, plan, state, weights)
-        vars(module)["forward"] = functools.wraps(module.forward)(forward)
+        if forward != module.forward:  # it may have no weights on this rank
+            vars(module)["forward"] = functools.wraps(module.forward)(forward)
 
 
 def _wrap_stages(pipe: Pipe, plan: ParallelPlan, state: State, weights: GatheredWeights) -> None:

@@ -178,7 +178,7 @@ class _Passes(ABC):
         self._steps, self._batch, self._function = steps, batch, function
         self._seed = batch.agree(steps.randomness.begin_step())
         self._run_stage, may_draw = steps.stages.prepare(batch, steps.randomness.next_block)
-        # Where a stage has one rank, DTensors would only add their overhead, unless dropout needs their samples' indices.
+        # Where a stage has one rank, DTensors would only add their overhead, unless dropout needs sample indices.
         self._plain = steps.may_run_plain and not may_draw
         self._keys: dict[tuple[int, int], Callable[[], int]] = {}
 

@@ -84,7 +84,7 @@ def _vocabulary(model: nn.Module) -> Choices:
 
 
 def _layers(model: nn.Module, ranks: int) -> Choices:
-    """Pairs column-parallel layers with the row-parallel one that takes their outputs, so that nothing moves in between."""
+    """Pairs column-parallel layers with the row-parallel one that they feed, so that nothing moves in between."""
     projections = list(find_projections(model))
     siblings: dict[Path, list[Projection]] = {}
     for each in projections:
