@@ -7,6 +7,7 @@ import importlib as _importlib
 import importlib.util as _util
 import typing as _typing
 
+from shardwise import errors as _errors
 from shardwise.transport import backend as _backend
 
 _backend.register()
@@ -16,6 +17,8 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name[:1].isupper() and hasattr(_errors, name):  # an `except` clause must not wait for a slow import
+            return getattr(_errors, name)
         if name.isidentifier() and _util.find_spec(f"{__name__}.{name}"):
             return _importlib.import_module(f"{__name__}.{name}")
         if name == "__all__" or not name.startswith("_"):

@@ -1,7 +1,6 @@
 """What a process group written in Python needs from the private side of torch.distributed."""
 
 import functools
-from collections.abc import Callable
 from datetime import timedelta
 from types import FrameType
 from typing import Any
@@ -97,7 +96,3 @@ def is_autograd_engine(frame: FrameType | None) -> bool:
 @functools.cache
 def _run_backward_code() -> Any:
     return torch.autograd.graph._engine_run_backward.__code__
-
-
-def when_backward_ends(callback: Callable[[], Any]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)

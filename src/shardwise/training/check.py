@@ -21,7 +21,7 @@ from shardwise.training.models.signature import Signature, own_loss
 from shardwise.training.parallelize import parallelize
 from shardwise.training.pretrained.load import Reader
 from shardwise.training.report import RankUse, Report
-from shardwise.training.state import list_entries, state_of
+from shardwise.training.state import state_of, tensor_infos
 from shardwise.training.step import LossFn
 
 # Many models compute norms and losses in float32 whatever their dtype, so float64 cannot be held to much more.
@@ -112,17 +112,17 @@ def _without_dropout(model: nn.Module) -> nn.Module:
 @torch.no_grad()
 def _with_weights(model: nn.Module, weights: Any) -> nn.Module:
     model = copy.deepcopy(model)
-    entries = list_entries(model)
+    infos = tensor_infos(model)
     if weights is None:
-        if any(getattr(*entry.slots[0]).is_meta for entry in entries):
+        if any(getattr(*info.slots[0]).is_meta for info in infos):
             raise ValueError("The model is on the meta device and has no values. Say where to read them with weights=.")
         return model
-    read = Reader(model, entries, weights)
-    for entry in entries:
-        value = read(entry, None)
-        if entry.is_parameter:
-            value = nn.Parameter(value, getattr(*entry.slots[0]).requires_grad)
-        for module, attribute in entry.slots:
+    read = Reader(model, infos, weights)
+    for info in infos:
+        value = read(info, None)
+        if info.is_parameter:
+            value = nn.Parameter(value, getattr(*info.slots[0]).requires_grad)
+        for module, attribute in info.slots:
             setattr(module, attribute, value)
     return model
 
@@ -167,15 +167,15 @@ def _compared_step(model: Any, batch: Any, step: Callable[..., Tensor], referenc
             warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
     floor = _SMALLEST_SCALE * max(map(_largest, reference.gradients.values()), default=0.0)
     errors, weight_bytes = {}, 0
-    for entry, parameter in state_of(model).parameters():
+    for info, parameter in state_of(model).parameters():
         assert isinstance(parameter, DTensor)
         weight_bytes += parameter._local.nbytes
-        if (expected := reference.gradients.get(entry.names[0])) is not None:
+        if (expected := reference.gradients.get(info.names[0])) is not None:
             # Each rank's own shard is compared, so that replicas which disagree are seen too.
             gradient: Any = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             scale = max(_largest(expected), floor)
             parts = (_error(gradient._local[place], expected[box], scale) for box, place in gradient._layout.boxes())
-            errors[entry.names[0]] = max(parts, default=0.0)
+            errors[info.names[0]] = max(parts, default=0.0)
     traffic: Counter[str] = Counter()
     for event in log:
         traffic[event.op] += event.nbytes

@@ -14,7 +14,7 @@ from shardwise.tensor.placements import Placement, to_layout
 from shardwise.tensor.redistribute import move
 from shardwise.training.optimizer_hooks import REPLACED, watch_optimizers
 from shardwise.training.pretrained.load import Reader
-from shardwise.training.state import Entry, State
+from shardwise.training.state import State, TensorInfo
 
 
 @torch.no_grad()
@@ -27,35 +27,35 @@ def distribute_weights(
     """What is not read is the first rank's, so that replicas start equal however the ranks were seeded."""
     watch_optimizers()
     incomplete: dict[nn.Module, str] = {}
-    for entry in state.entries:
-        old = getattr(*entry.slots[0])
+    for info in state.infos:
+        old = getattr(*info.slots[0])
         attributes = {name: value for name, value in vars(old).items() if name != REPLACED}
-        if entry.is_parameter and not isinstance(state.model, Pipe):  # a Pipe's still belong to the traced module
-            vars(old)[REPLACED] = entry.names[0]
-        layout = to_layout(state.compute_mesh, entry.shape, placements[entry.names[0]]) if entry.is_parameter else None
-        whole = _first_ranks(state, entry, old) if read is None or read.keeps(entry) else None
-        if not entry.held:
-            _stand_in(entry, state.device)
-            incomplete |= {module: name for (module, _), name in zip(entry.slots, entry.names, strict=True)}
+        if info.is_parameter and not isinstance(state.model, Pipe):  # a Pipe's still belong to the traced module
+            vars(old)[REPLACED] = info.names[0]
+        layout = to_layout(state.compute_mesh, info.shape, placements[info.names[0]]) if info.is_parameter else None
+        whole = _first_ranks(state, info, old) if read is None or read.keeps(info) else None
+        if not info.held:
+            _stand_in(info, state.device)
+            incomplete |= {module: name for (module, _), name in zip(info.slots, info.names, strict=True)}
             continue
         if whole is None:
             assert read is not None
-            new = read(entry, layout).to(state.device)
+            new = read(info, layout).to(state.device)
         else:
             new = _shard(whole, layout)
         if layout is not None:
             new = nn.Parameter(wrap(new, layout), requires_grad=old.requires_grad)
             vars(new).update(attributes)
-        for module, attribute in entry.slots:
+        for module, attribute in info.slots:
             setattr(module, attribute, new)
     incomplete.pop(state.model, None)  # calling the whole model is always right
     for module, name in incomplete.items():
         module.register_forward_pre_hook(_guard(name, stage_is_running))
 
 
-def _first_ranks(state: State, entry: Entry, tensor: Tensor) -> Tensor:
+def _first_ranks(state: State, info: TensorInfo, tensor: Tensor) -> Tensor:
     whole = tensor.detach().to(state.device, copy=True, memory_format=torch.contiguous_format)
-    state.everyone.broadcast([whole], 0, note=entry.names[0])
+    state.everyone.broadcast([whole], 0, note=info.names[0])
     return whole
 
 
@@ -65,11 +65,11 @@ def _shard(whole: Tensor, layout: Layout | None) -> Tensor:
     return move(whole, Layout(layout.mesh, layout.shape), layout).clone(memory_format=torch.contiguous_format)
 
 
-def _stand_in(entry: Entry, device: torch.device) -> None:
+def _stand_in(info: TensorInfo, device: torch.device) -> None:
     """A later stage runs the embeddings again and ignores the result. Were it used after all, NaN would show that."""
-    fill = torch.nan if entry.dtype.is_floating_point else 0
-    stand_in = torch.full((), fill, dtype=entry.dtype, device=device).expand(entry.shape)
-    for module, attribute in entry.slots:
+    fill = torch.nan if info.dtype.is_floating_point else 0
+    stand_in = torch.full((), fill, dtype=info.dtype, device=device).expand(info.shape)
+    for module, attribute in info.slots:
         delattr(module, attribute)
         vars(module)[attribute] = stand_in
 

@@ -20,11 +20,11 @@ def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0) -> Ten
     if not (max_norm >= 0 and norm_type > 0):
         raise ValueError(f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}.")
     shards, counted = [], []
-    for turn, (entry, parameter) in enumerate(state.parameters()):
+    for turn, (info, parameter) in enumerate(state.parameters()):
         gradient = parameter.grad
         if isinstance(gradient, DTensor) and gradient._local.numel():
             shards.append(gradient._local)
-            if entry.holders[0] == state.pipeline.index and takes_turn(gradient._layout, turn):
+            if info.holders[0] == state.pipeline.index and takes_turn(gradient._layout, turn):
                 counted.append(gradient._local)
     total = torch.nn.utils.get_total_norm(counted, norm_type).to(state.device, torch.float64)
     if math.isinf(norm_type):
@@ -36,7 +36,7 @@ def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0) -> Ten
     if not factor >= 1:
         for shard in shards:
             shard.mul_(factor)
-    wide = any(entry.is_parameter and entry.dtype == torch.float64 for entry in state.entries)
+    wide = any(info.is_parameter and info.dtype == torch.float64 for info in state.infos)
     return total if wide else total.float()
 
 
@@ -51,19 +51,19 @@ def takes_turn(layout: Layout, turn: int) -> bool:
 
 def tied_with_gradients(state: State) -> list[str]:
     """The names of the tied parameters that this rank's stages reached."""
-    tied = ((entry, parameter) for entry, parameter in state.parameters() if len(entry.holders) > 1)
-    return [entry.names[0] for entry, parameter in tied if parameter.grad is not None]
+    tied = ((info, parameter) for info, parameter in state.parameters() if len(info.holders) > 1)
+    return [info.names[0] for info, parameter in tied if parameter.grad is not None]
 
 
 @torch.no_grad()
 def sum_tied(state: State, reached: Collection[str]) -> None:
     """`reached` names those that any rank reached. The others keep no gradient, as on one device."""
     shards: dict[tuple[int, ...], list[torch.Tensor]] = {}
-    for entry, parameter in state.parameters():
-        if entry.names[0] in reached:
+    for info, parameter in state.parameters():
+        if info.names[0] in reached:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            shards.setdefault(entry.holders, []).append(parameter.grad._local)
+            shards.setdefault(info.holders, []).append(parameter.grad._local)
     for holders, gradients in sorted(shards.items()):  # in one order, since the sets of holders overlap
         collectives.all_reduce(gradients, group=[state.pipeline.ranks[place] for place in holders], out=gradients)
 

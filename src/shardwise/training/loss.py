@@ -191,7 +191,7 @@ class LossWeights:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._names = {parameter._local: entry.names[0] for entry, parameter in state.parameters()}
+        self._names = {parameter._local: info.names[0] for info, parameter in state.parameters()}
         self._earlier: dict[Tensor, Tensor] = {}  # for each tensor outside the model, its gradient before this step
         self.warning: str | None = None
 

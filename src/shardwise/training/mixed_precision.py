@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.pipelining.pipe import Pipe
-from shardwise.training.state import Entry
+from shardwise.training.state import TensorInfo
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -18,11 +18,11 @@ def check_dtype(dtype: Any) -> None:
         raise ValueError(f"compute_dtype must be a floating dtype, such as torch.bfloat16, not {dtype!r}.")
 
 
-def is_cast(model: nn.Module, entry: Entry, dtype: torch.dtype | None) -> bool:
+def is_cast(model: nn.Module, info: TensorInfo, dtype: torch.dtype | None) -> bool:
     """A trace names its weights' dtypes, and a batch norm's must match its statistics. Autocast serves both."""
-    if dtype in (None, entry.dtype) or not entry.is_parameter or not entry.dtype.is_floating_point:
+    if dtype in (None, info.dtype) or not info.is_parameter or not info.dtype.is_floating_point:
         return False
-    return not isinstance(model, Pipe) and not any(hasattr(owner, "running_mean") for owner, _ in entry.slots)
+    return not isinstance(model, Pipe) and not any(hasattr(owner, "running_mean") for owner, _ in info.slots)
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[Any]:

@@ -23,7 +23,7 @@ from shardwise.training.pipeline.stages import stages_for
 from shardwise.training.plan import Options, ParallelPlan, make_plan
 from shardwise.training.pretrained import load, save
 from shardwise.training.rng import drawing_alike
-from shardwise.training.state import STATE_ATTRIBUTE, Entry, State, list_entries
+from shardwise.training.state import STATE_ATTRIBUTE, State, TensorInfo, tensor_infos
 from shardwise.training.step import Steps
 
 
@@ -62,13 +62,13 @@ def parallelize(
     _check_model(model, weights)
     sizes, world = _axis_sizes(mesh), mesh._world
     device = world.device if world.device.type == mesh.device_type else torch.device(mesh.device_type)
-    entries = list_entries(model)
-    read = None if weights is None else load.Reader(model, entries, weights)
+    infos = tensor_infos(model)
+    read = None if weights is None else load.Reader(model, infos, weights)
     options = Options(microbatches, schedule, cuts, plan, seq_dims, attention, compute_dtype, recompute, sample)
     # Planning does not communicate, so all ranks find a mistake alike. Nor has the model been changed yet, but to untie
     # what the weights give different values.
     chosen = make_plan(model, sizes, options, device)
-    _apply(chosen, _new_state(model, entries, mesh, chosen, device), read)
+    _apply(chosen, _new_state(model, infos, mesh, chosen, device), read)
     return model
 
 
@@ -107,9 +107,9 @@ def _wrap_stages(pipe: Pipe, plan: ParallelPlan, state: State, weights: Gathered
     """A Pipe calls no modules, so its stages stand for blocks."""
     stages = []
     for index, (name, reads) in enumerate(zip(plan.wrappers, pipe._stage_state, strict=True)):
-        used = [entry for entry in state.entries if entry.held and not reads.isdisjoint(entry.names)]
-        parameters = [entry.tensor for entry in used if entry.is_parameter]
-        buffers = [slot for entry in used if not entry.is_parameter for slot in entry.slots]
+        used = [info for info in state.infos if info.held and not reads.isdisjoint(info.names)]
+        parameters = [info.tensor for info in used if info.is_parameter]
+        buffers = [slot for info in used if not info.is_parameter for slot in info.slots]
         stages.append(
             _wrapped(functools.partial(pipe._run_stage, index), name, parameters, buffers, plan, state, weights)
         )
@@ -159,15 +159,15 @@ def _axis_sizes(mesh: DeviceMesh) -> dict[str, int]:
 
 
 def _new_state(
-    model: nn.Module, entries: list[Entry], mesh: DeviceMesh, plan: ParallelPlan, device: torch.device
+    model: nn.Module, infos: list[TensorInfo], mesh: DeviceMesh, plan: ParallelPlan, device: torch.device
 ) -> State:
     names = mesh.mesh_dim_names or ()
     pipeline = mesh._group((names.index("pp"),) if "pp" in names else ())
     compute = mesh._group(tuple(names.index(name) for name, size in plan.stage_axes.items() if size > 1))
     grid = torch.tensor(compute.ranks, device="cpu").view(tuple(plan.stage_axes.values()))
-    for entry in entries:
-        entry.holders = plan.split.holders[entry.names[0]]
-        entry.held = not entry.is_parameter or pipeline.index in entry.holders
+    for info in infos:
+        info.holders = plan.split.holders[info.names[0]]
+        info.held = not info.is_parameter or pipeline.index in info.holders
     return State(
         model=model,
         mesh=mesh,
@@ -176,5 +176,5 @@ def _new_state(
         pipeline=pipeline,
         compute=compute,
         device=device,
-        entries=entries,
+        infos=infos,
     )

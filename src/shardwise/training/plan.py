@@ -16,7 +16,7 @@ from shardwise.tensor.placements import Placement, Replicate, to_shardings
 from shardwise.training import mixed_precision
 from shardwise.training.fsdp.buckets import fsdp_placement
 from shardwise.training.pipeline.split import StageSplit, split_into_stages
-from shardwise.training.state import Entry, list_entries
+from shardwise.training.state import TensorInfo, tensor_infos
 from shardwise.training.tensor_parallel import tensor_plan
 
 Wrapper = Literal["gather", "cast", "recompute"]
@@ -67,19 +67,19 @@ def make_plan(
     axes = {name: sizes[name] for name in STAGE_AXES if sizes.get(name, 1) > 1}
     if axes.keys().isdisjoint(BATCH_AXES):  # an axis of size 1 still marks the batch dim, for dropout
         axes = {"dp": 1} | axes
-    entries = list_entries(model)
+    infos = tensor_infos(model)
     has_tp = "tp" in axes or (options.plan is not None and "tp" in sizes)
     on_tp = tensor_plan(model, sizes["tp"], options.plan) if has_tp else {}
-    placements = {entry.names[0]: _placements(entry, axes, on_tp) for entry in entries}
-    split = split_into_stages(model, entries, schedule, options.cuts, options.sample, torch.device(device))
-    cast = [entry for entry in entries if mixed_precision.is_cast(model, entry, options.compute_dtype)]
-    gathered = [entry for entry in entries if entry.is_parameter] if "fsdp" in axes else cast
+    placements = {info.names[0]: _placements(info, axes, on_tp) for info in infos}
+    split = split_into_stages(model, infos, schedule, options.cuts, options.sample, torch.device(device))
+    cast = [info for info in infos if mixed_precision.is_cast(model, info, options.compute_dtype)]
+    gathered = [info for info in infos if info.is_parameter] if "fsdp" in axes else cast
     return ParallelPlan(
         stage_axes=MappingProxyType(axes),
         schedule=schedule,
         split=split,
         placements=MappingProxyType(placements),
-        cast=frozenset(entry.names[0] for entry in cast),
+        cast=frozenset(info.names[0] for info in cast),
         wrappers=MappingProxyType(dict(_wrappers(model, split, gathered, cast, options.recompute))),
         compute_dtype=options.compute_dtype,
         seq_dims=options.seq_dims,
@@ -102,20 +102,20 @@ def _schedule_for(schedule: str | Schedule, ranks: int, microbatches: int | None
     return schedule
 
 
-def _placements(entry: Entry, axes: Mapping[str, int], on_tp: Mapping[str, Placement]) -> tuple[Placement, ...]:
-    on = {"tp": next((on_tp[name] for name in entry.names if name in on_tp), Replicate())}
-    if "fsdp" in axes and entry.is_parameter:
-        on["fsdp"] = fsdp_placement(entry.shape, on["tp"], axes["fsdp"])
+def _placements(info: TensorInfo, axes: Mapping[str, int], on_tp: Mapping[str, Placement]) -> tuple[Placement, ...]:
+    on = {"tp": next((on_tp[name] for name in info.names if name in on_tp), Replicate())}
+    if "fsdp" in axes and info.is_parameter:
+        on["fsdp"] = fsdp_placement(info.shape, on["tp"], axes["fsdp"])
     placements = tuple(on.get(name, Replicate()) for name in axes)
     try:
-        to_shardings(tuple(axes.values()), entry.shape, placements)
+        to_shardings(tuple(axes.values()), info.shape, placements)
     except ValueError as error:
-        raise ValueError(f"The plan does not fit {entry.names[0]} of shape {list(entry.shape)}: {error}") from None
+        raise ValueError(f"The plan does not fit {info.names[0]} of shape {list(info.shape)}: {error}") from None
     return placements
 
 
 def _wrappers(
-    model: nn.Module, split: StageSplit, gathered: list[Entry], cast: list[Entry], recompute: bool
+    model: nn.Module, split: StageSplit, gathered: list[TensorInfo], cast: list[TensorInfo], recompute: bool
 ) -> Iterator[tuple[str, tuple[Wrapper, ...]]]:
     """A block gathers its weights together, and so does each layer outside the blocks. A cast layer casts its input."""
 
@@ -133,7 +133,7 @@ def _wrappers(
         )
     blocks = {model.get_submodule(name) for name in split.stage_of}
     inside = {model, *(member for block in blocks for member in block.modules())}
-    gathering, casting = ({module for entry in entries for module, _ in entry.slots} for entries in (gathered, cast))
+    gathering, casting = ({module for info in infos for module, _ in info.slots} for infos in (gathered, cast))
     for name, module in model.named_modules():
         is_block, is_layer = module in blocks, next(module.children(), None) is None
         is_unit = is_block or (is_layer and module not in inside)

@@ -13,7 +13,7 @@ STATE_ATTRIBUTE = "_shardwise_state"
 
 
 @dataclass(eq=False)
-class Entry:
+class TensorInfo:
     """One parameter or buffer of the whole model, which this rank may or may not hold."""
 
     shape: torch.Size
@@ -42,11 +42,11 @@ class State:
     pipeline: Group
     compute: Group
     device: torch.device
-    entries: list[Entry]
+    infos: list[TensorInfo]
 
-    def parameters(self) -> list[tuple[Entry, Any]]:
+    def parameters(self) -> list[tuple[TensorInfo, Any]]:
         """The parameters that this rank holds, each a DTensor."""
-        return [(entry, getattr(*entry.slots[0])) for entry in self.entries if entry.held and entry.is_parameter]
+        return [(info, getattr(*info.slots[0])) for info in self.infos if info.held and info.is_parameter]
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
@@ -62,17 +62,19 @@ def state_of(model: nn.Module) -> State:
     return state
 
 
-def list_entries(model: nn.Module) -> list[Entry]:
+def tensor_infos(model: nn.Module) -> list[TensorInfo]:
     """The parameters and then the buffers of a whole model. Ties are found by identity."""
     saved = model.state_dict(keep_vars=True).keys()
-    found: dict[int, Entry] = {}
+    found: dict[int, TensorInfo] = {}
     for is_parameter, named in ((True, model.named_parameters), (False, model.named_buffers)):
         for name, tensor in named(remove_duplicate=False):
             if nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{name} has no shape yet. Run the model once before sw.parallelize.")
-            entry = found.setdefault(id(tensor), Entry(tensor.shape, tensor.dtype, is_parameter, saved=is_parameter))
+            info = found.setdefault(
+                id(tensor), TensorInfo(tensor.shape, tensor.dtype, is_parameter, saved=is_parameter)
+            )
             path, _, attribute = name.rpartition(".")
-            entry.names.append(name)
-            entry.slots.append((model.get_submodule(path), attribute))
-            entry.saved |= name in saved
+            info.names.append(name)
+            info.slots.append((model.get_submodule(path), attribute))
+            info.saved |= name in saved
     return list(found.values())

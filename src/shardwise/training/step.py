@@ -90,7 +90,7 @@ class Steps:
         held = state.parameters()
         parameters = [parameter for _, parameter in held]
         in_one_go = parts.microbatches == self.plan.schedule.stages == 1
-        tied = {id(parameter._local) for entry, parameter in held if len(entry.names) > 1}
+        tied = {id(parameter._local) for info, parameter in held if len(info.names) > 1}
         shards = Weights({id(parameter._local) for parameter in parameters}, tied)
         with torch.enable_grad(), nullcontext() if in_one_go else gradients.earlier_gradients_aside(state):
             with deferred(parameters), self.weights.step():
@@ -270,7 +270,7 @@ def _own_forward(model: nn.Module, forward: Callable[..., Any]) -> Iterator[None
 @contextmanager
 def _plain_parameters(state: State) -> Iterator[None]:
     """Meanwhile the modules hold their parameters' shards, which collect the gradients as they always do."""
-    held = [(*slot, parameter) for entry, parameter in state.parameters() for slot in entry.slots]
+    held = [(*slot, parameter) for info, parameter in state.parameters() for slot in info.slots]
     for module, attribute, parameter in held:
         module._parameters[attribute] = parameter._local
     try:

@@ -11,33 +11,33 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.training.checkpoints.manifest import Manifest
 from shardwise.training.checkpoints.shards import ReadPlan, WritePlan
 from shardwise.training.checkpoints.values import decode, encode
-from shardwise.training.state import STATE_ATTRIBUTE, Entry, list_entries, state_of
+from shardwise.training.state import STATE_ATTRIBUTE, TensorInfo, state_of, tensor_infos
 from shardwise.transport.group import Group
 
 
 class ModelState(NamedTuple):
     model: nn.Module
     group: Group | None  # the ranks that save and load together; None for a plain model, which is this rank's alone
-    entries: list[Entry]
+    infos: list[TensorInfo]
     stage: int = 0  # this rank's index on the pp axis
     leads: bool = True  # whether it is the first rank there, which writes the tensors that are not DTensors
 
-    def owns(self, entry: Entry) -> bool:
+    def owns(self, info: TensorInfo) -> bool:
         """Whether this stage's copy is the one that is saved."""
-        return entry.holders[0] == self.stage
+        return info.holders[0] == self.stage
 
     def store(self, writes: WritePlan) -> Manifest:
         """Adds this stage's tensors to `writes`, and gives its part of the manifest."""
         keys: dict[str, str] = {}
         states = {}
-        for entry in self.entries:
-            if entry.saved and self.owns(entry):
-                key = f"model/{entry.names[0]}"
-                writes.add(key, getattr(*entry.slots[0]), self.leads)
-                keys |= dict.fromkeys(entry.names, key)
+        for info in self.infos:
+            if info.saved and self.owns(info):
+                key = f"model/{info.names[0]}"
+                writes.add(key, getattr(*info.slots[0]), self.leads)
+                keys |= dict.fromkeys(info.names, key)
         for name, module in self._modules_with_state().items():
-            inside = (entry for entry in self.entries if entry.names[0].startswith(name and f"{name}."))
-            if next((entry.holders[0] for entry in inside), 0) == self.stage:
+            inside = (info for info in self.infos if info.names[0].startswith(name and f"{name}."))
+            if next((info.holders[0] for info in inside), 0) == self.stage:
                 states[name] = encode(
                     module.get_extra_state(), f"modules/{name}", lambda key, each: writes.add(key, each, self.leads)
                 )
@@ -45,20 +45,20 @@ class ModelState(NamedTuple):
 
     def plan(self, manifest: Manifest, reads: ReadPlan) -> Callable[[], None]:
         """Plans the reads of the model's tensors, and gives what is left to do after them."""
-        keys, saved = manifest["model"], [entry for entry in self.entries if entry.saved]
+        keys, saved = manifest["model"], [info for info in self.infos if info.saved]
         modules = self._modules_with_state()
-        _check_names([name for entry in saved for name in entry.names], keys, "")
+        _check_names([name for info in saved for name in info.names], keys, "")
         _check_names(modules, manifest["modules"], "the extra state of the module ")
-        for entry in saved:
-            if len({keys[name] for name in entry.names}) > 1:
+        for info in saved:
+            if len({keys[name] for name in info.names}) > 1:
                 raise CheckpointError(
-                    f"{' and '.join(entry.names)} are tied in the model, but not in the checkpoint. Untie them."
+                    f"{' and '.join(info.names)} are tied in the model, but not in the checkpoint. Untie them."
                 )
-            tensor = entry.tensor
+            tensor = info.tensor
             if tensor is not None and tensor.is_meta:
-                raise ValueError(f"{entry.names[0]} is on the meta device. Give the model memory, as with to_empty().")
+                raise ValueError(f"{info.names[0]} is on the meta device. Give the model memory, as with to_empty().")
             if tensor is not None:
-                reads.plan(keys[entry.names[0]], tensor, entry.names[0])
+                reads.plan(keys[info.names[0]], tensor, info.names[0])
         states = decode([manifest["modules"][name] for name in modules], reads.plan_new)
 
         def finish() -> None:
@@ -77,12 +77,12 @@ def model_state_of(model: nn.Module) -> ModelState:
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}. The folder comes first.")
     if STATE_ATTRIBUTE in vars(model):
         state = state_of(model)
-        return ModelState(model, state.everyone, state.entries, state.pipeline.index, state.compute.index == 0)
-    entries = list_entries(model)
-    if not any(isinstance(entry.tensor, DTensor) for entry in entries):
-        return ModelState(model, None, entries)
+        return ModelState(model, state.everyone, state.infos, state.pipeline.index, state.compute.index == 0)
+    infos = tensor_infos(model)
+    if not any(isinstance(info.tensor, DTensor) for info in infos):
+        return ModelState(model, None, infos)
     everyone = current().everyone  # the model was sharded by hand
-    return ModelState(model, everyone, entries, leads=everyone.index == 0)
+    return ModelState(model, everyone, infos, leads=everyone.index == 0)
 
 
 def _check_names(wanted: Iterable[str], saved: dict[str, Any], kind: str) -> None:

@@ -13,7 +13,7 @@ from shardwise.training.checkpoints.manifest import Manifest
 from shardwise.training.checkpoints.model_state import ModelState
 from shardwise.training.checkpoints.shards import ReadPlan, WritePlan
 from shardwise.training.checkpoints.values import decode, encode, scalar
-from shardwise.training.state import Entry
+from shardwise.training.state import TensorInfo
 
 Optimizers = Optimizer | Sequence[Optimizer | None] | None
 
@@ -35,7 +35,7 @@ def store_optimizer(optimizer: Optimizer, number: int, model: ModelState, writes
     """Adds this stage's state to `writes`, and gives its part of the optimizer's record."""
     groups, states = [], {}
     for index, (group, members) in enumerate(zip(optimizer.param_groups, _members(optimizer, model), strict=True)):
-        owned = {entry.names[0]: parameter for entry, parameter in members if model.owns(entry)}
+        owned = {info.names[0]: parameter for info, parameter in members if model.owns(info)}
         settings = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
         settings = encode(settings, f"param_groups/{index}", scalar)
         groups.append({"index": index, "settings": settings, "parameters": list(owned)})
@@ -70,16 +70,16 @@ def plan_optimizer(
             "Pass the same kind, or none to load the weights alone."
         )
 
-    def saved_name(entry: Entry) -> str:
+    def saved_name(info: TensorInfo) -> str:
         """Of a tied parameter's names, the one that came first in the saved model."""
-        return manifest["model"][entry.names[0]].removeprefix("model/")
+        return manifest["model"][info.names[0]].removeprefix("model/")
 
     saved_groups = {name: group for group in saved["groups"] for name in group["parameters"]}
     states, settings = {}, []
     for index, (group, members) in enumerate(zip(optimizer.param_groups, _members(optimizer, model), strict=True)):
         sources = {}
-        for entry, parameter in members:
-            name = saved_name(entry)
+        for info, parameter in members:
+            name = saved_name(info)
             if name in saved_groups:
                 sources[name] = saved_groups[name]
             elif parameter.requires_grad:
@@ -87,9 +87,9 @@ def plan_optimizer(
             saved_dtype = reads.like(f"model/{name}").dtype
             states[parameter] = _planned_state(saved["state"].get(name, {}), parameter, saved_dtype, group, reads)
         settings.append(_settings(sources, [each for each in saved["groups"] if each["index"] == index]))
-    for entry in model.entries:
-        if entry.is_parameter and entry.held and entry.tensor not in states and saved_name(entry) in saved["state"]:
-            raise CheckpointError(f"it has optimizer state for {entry.names[0]}, which this optimizer does not have.")
+    for info in model.infos:
+        if info.is_parameter and info.held and info.tensor not in states and saved_name(info) in saved["state"]:
+            raise CheckpointError(f"it has optimizer state for {info.names[0]}, which this optimizer does not have.")
 
     def finish() -> None:
         optimizer.state.clear()
@@ -102,16 +102,16 @@ def plan_optimizer(
     return finish
 
 
-def _members(optimizer: Optimizer, model: ModelState) -> list[list[tuple[Entry, Tensor]]]:
-    entries = {id(entry.tensor): entry for entry in model.entries if entry.held and entry.is_parameter}
+def _members(optimizer: Optimizer, model: ModelState) -> list[list[tuple[TensorInfo, Tensor]]]:
+    infos = {id(info.tensor): info for info in model.infos if info.held and info.is_parameter}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if id(parameter) not in entries:
+            if id(parameter) not in infos:
                 raise ValueError(
                     f"The optimizer has a parameter of shape {list(parameter.shape)} that is not the model's. "
                     "Make it from model.parameters(), after sw.parallelize."
                 )
-    return [[(entries[id(each)], each) for each in group["params"]] for group in optimizer.param_groups]
+    return [[(infos[id(each)], each) for each in group["params"]] for group in optimizer.param_groups]
 
 
 def _settings(sources: dict[str, Manifest], at_same_index: list[Manifest]) -> dict[str, Any]:

@@ -36,11 +36,11 @@ class GatheredWeights:
         self._cache = PrefetchCache(overlaps=axis is not None and self._group.overlaps(state.device))
         self._alone: dict[int, Bucket] = {}  # each weight that needs a copy, by the id of its shard
         self._copies: dict[int, _Copy] | None = None  # of the innermost running part, by the same ids
-        for entry, parameter in state.parameters():
-            weight = Weight(parameter, axis, compute_dtype if entry.names[0] in cast else None)
+        for info, parameter in state.parameters():
+            weight = Weight(parameter, axis, compute_dtype if info.names[0] in cast else None)
             if weight.counts or weight.dtype is not None:
-                self._alone[id(parameter._local)] = Bucket(entry.names[0], [weight], self._group)
-                for module, _ in entry.slots:
+                self._alone[id(parameter._local)] = Bucket(info.names[0], [weight], self._group)
+                for module, _ in info.slots:
                     vars(module)["_parameters"] = _Parameters(module._parameters, self._shown)
 
     def forward(self) -> AbstractContextManager[Any]:

@@ -16,7 +16,7 @@ from shardwise.training.models.blocks import Block, find_blocks
 from shardwise.training.models.signature import keep_padding
 from shardwise.training.pipeline.stubs import Stubs, pack, unpack
 from shardwise.training.rng import generators_of
-from shardwise.training.state import Entry
+from shardwise.training.state import TensorInfo
 
 _SHAPE_ONLY = {
     *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
@@ -50,10 +50,10 @@ class Flow:
 class Skeleton:
     """A copy of a model whose parameters are zeros that take no memory."""
 
-    def __init__(self, model: nn.Module, entries: Sequence[Entry], device: torch.device) -> None:
+    def __init__(self, model: nn.Module, infos: Sequence[TensorInfo], device: torch.device) -> None:
         self._original = model
         self.device = device
-        self._weights = [_stand_in(entry, device) for entry in entries]
+        self._weights = [_stand_in(info, device) for info in infos]
         copies: dict[int, Any] = {}
         for module in model.modules():
             for name, value in vars(module).items():
@@ -63,7 +63,7 @@ class Skeleton:
                     copies[id(value)] = (
                         torch.zeros_like(value, device=device) if value.is_meta else value.detach().clone()
                     )
-        copies |= {id(getattr(*entry.slots[0])): weight for entry, weight in zip(entries, self._weights, strict=True)}
+        copies |= {id(getattr(*info.slots[0])): weight for info, weight in zip(infos, self._weights, strict=True)}
         try:
             self._model = copy.deepcopy(model, copies)
         except Exception as error:
@@ -95,12 +95,12 @@ class Skeleton:
         return tracer.flow
 
 
-def _stand_in(entry: Entry, device: torch.device) -> Tensor:
-    tensor = getattr(*entry.slots[0])
-    if not entry.is_parameter and not tensor.is_meta:
+def _stand_in(info: TensorInfo, device: torch.device) -> Tensor:
+    tensor = getattr(*info.slots[0])
+    if not info.is_parameter and not tensor.is_meta:
         return tensor.detach().to(device, copy=True)
-    zeros = torch.zeros((), dtype=entry.dtype, device=device).expand(entry.shape)
-    return nn.Parameter(zeros, tensor.requires_grad) if entry.is_parameter else zeros.contiguous()
+    zeros = torch.zeros((), dtype=info.dtype, device=device).expand(info.shape)
+    return nn.Parameter(zeros, tensor.requires_grad) if info.is_parameter else zeros.contiguous()
 
 
 def _zeros_in_place_of(tensor: Tensor) -> Tensor:

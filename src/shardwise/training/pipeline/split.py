@@ -15,7 +15,7 @@ from shardwise.training.models.blocks import Block, find_blocks
 from shardwise.training.models.signature import Signature, likely_inputs, refuse_per_block_outputs
 from shardwise.training.pipeline import balance
 from shardwise.training.pipeline.dry_run import Flow, Skeleton, Source
-from shardwise.training.state import Entry
+from shardwise.training.state import TensorInfo
 from shardwise.trees import map_leaves
 
 _GIVE_A_SAMPLE = "Pass a batch like this one to sw.parallelize as sample=, so that the stages are made for it."
@@ -37,7 +37,7 @@ class Route(NamedTuple):
 
 def split_into_stages(
     model: nn.Module,
-    entries: Sequence[Entry],
+    infos: Sequence[TensorInfo],
     schedule: Schedule,
     cuts: Sequence[str] | None,
     sample: Mapping[str, Any] | None,
@@ -46,11 +46,11 @@ def split_into_stages(
     if isinstance(model, Pipe):
         if cuts is not None:
             raise ValueError("A Pipe is already split. Leave out cuts=, and give pipeline() a split_spec.")
-        return _split_pipe(model, entries, schedule)
+        return _split_pipe(model, infos, schedule)
     blocks = find_blocks(model)
     if schedule.stages == 1:
         balance.places_of(blocks, cuts or ())  # a script may keep its cuts when it drops pp, but not a wrong name
-        return _frozen({block.name: 0 for block in blocks}, entries, [{0}] * len(entries), schedule)
+        return _frozen({block.name: 0 for block in blocks}, infos, [{0}] * len(infos), schedule)
     if not blocks:
         raise ValueError(
             f"A pipeline splits a model between repeated blocks, but this {type(model).__name__} has no ModuleList "
@@ -58,21 +58,21 @@ def split_into_stages(
             "shardwise.pipelining.pipeline, and pass the Pipe."
         )
     refuse_per_block_outputs(model, {})
-    flow = _first_flow(model, Skeleton(model, entries, device), sample)
+    flow = _first_flow(model, Skeleton(model, infos, device), sample)
     blocks = balance.in_running_order(blocks, flow)
     if cuts is None:
         starts = balance.balanced_starts(model, blocks, flow, schedule.stages)
     else:
         starts = balance.named_starts(blocks, cuts, schedule.stages)
     stage_of = {block.name: bisect.bisect_right(starts, place) - 1 for place, block in enumerate(blocks)}
-    split = _frozen(stage_of, entries, _users(entries, blocks, stage_of, flow, schedule.stages), schedule)
+    split = _frozen(stage_of, infos, _users(infos, blocks, stage_of, flow, schedule.stages), schedule)
     if flow is None:
         return split
-    route_of(flow, split, entries, schedule)  # refuses what a pipeline cannot run
-    return split._replace(holders=MappingProxyType({**split.holders, **buffer_holders(flow, split, entries, schedule)}))
+    route_of(flow, split, infos, schedule)  # refuses what a pipeline cannot run
+    return split._replace(holders=MappingProxyType({**split.holders, **buffer_holders(flow, split, infos, schedule)}))
 
 
-def route_of(flow: Flow, split: StageSplit, entries: Sequence[Entry], schedule: Schedule) -> Route:
+def route_of(flow: Flow, split: StageSplit, infos: Sequence[TensorInfo], schedule: Schedule) -> Route:
     stages = _stages_of_items(flow, split.stage_of, schedule.stages)
     _check_calls(flow, stages)
     needs = _needs(flow, stages)
@@ -84,8 +84,8 @@ def route_of(flow: Flow, split: StageSplit, entries: Sequence[Entry], schedule: 
                     "an argument, as router losses and caches do. A pipeline carries only what blocks return. Return "
                     "the value from the block, turn it off, or use a mesh without pp."
                 )
-            if kind == "weight" and entries[index].is_parameter:
-                name = entries[index].names[0]
+            if kind == "weight" and infos[index].is_parameter:
+                name = infos[index].names[0]
                 if schedule.rank_of(stage) not in split.holders[name]:
                     raise ValueError(f"Stage {stage} needs {name} for this batch, but lacks it. {_GIVE_A_SAMPLE}")
     bounds = [bisect.bisect_left(stages, stage) for stage in range(len(needs))] + [len(flow.calls)]
@@ -97,23 +97,23 @@ def route_of(flow: Flow, split: StageSplit, entries: Sequence[Entry], schedule: 
 
 
 def buffer_holders(
-    flow: Flow, split: StageSplit, entries: Sequence[Entry], schedule: Schedule
+    flow: Flow, split: StageSplit, infos: Sequence[TensorInfo], schedule: Schedule
 ) -> dict[str, tuple[int, ...]]:
     """Every rank keeps the buffers, but only the stage that runs their module updates them rightly."""
     stages = _stages_of_items(flow, split.stage_of, schedule.stages)
-    used = ((entries[index], stages[item]) for index, item in flow.first_use.items())
-    return {entry.names[0]: (schedule.rank_of(stage),) for entry, stage in used if not entry.is_parameter}
+    used = ((infos[index], stages[item]) for index, item in flow.first_use.items())
+    return {info.names[0]: (schedule.rank_of(stage),) for info, stage in used if not info.is_parameter}
 
 
 def _frozen(
-    stage_of: dict[str, int], entries: Sequence[Entry], users: list[set[int]], schedule: Schedule
+    stage_of: dict[str, int], infos: Sequence[TensorInfo], users: list[set[int]], schedule: Schedule
 ) -> StageSplit:
-    pairs = zip(entries, users, strict=True)
-    holders = {entry.names[0]: tuple(sorted(set(map(schedule.rank_of, stages)))) for entry, stages in pairs}
+    pairs = zip(infos, users, strict=True)
+    holders = {info.names[0]: tuple(sorted(set(map(schedule.rank_of, stages)))) for info, stages in pairs}
     return StageSplit(MappingProxyType(stage_of), MappingProxyType(holders))
 
 
-def _split_pipe(pipe: Pipe, entries: Sequence[Entry], schedule: Schedule) -> StageSplit:
+def _split_pipe(pipe: Pipe, infos: Sequence[TensorInfo], schedule: Schedule) -> StageSplit:
     """Shares out the Pipe's stages in order among the schedule's."""
     if pipe.num_stages < schedule.stages:
         raise ValueError(
@@ -123,8 +123,8 @@ def _split_pipe(pipe: Pipe, entries: Sequence[Entry], schedule: Schedule) -> Sta
     starts = [stage * pipe.num_stages // schedule.stages for stage in range(schedule.stages)]
     stage_of = {f"stage {index}": bisect.bisect_right(starts, index) - 1 for index in range(pipe.num_stages)}
     reads = list(zip(stage_of.values(), pipe._stage_state, strict=True))
-    users = [{stage for stage, names in reads if not names.isdisjoint(entry.names)} for entry in entries]
-    return _frozen(stage_of, entries, users, schedule)
+    users = [{stage for stage, names in reads if not names.isdisjoint(info.names)} for info in infos]
+    return _frozen(stage_of, infos, users, schedule)
 
 
 def _first_flow(model: nn.Module, skeleton: Skeleton, sample: Mapping[str, Any] | None) -> Flow | None:
@@ -147,7 +147,7 @@ def _first_flow(model: nn.Module, skeleton: Skeleton, sample: Mapping[str, Any] 
 
 
 def _users(
-    entries: Sequence[Entry], blocks: Sequence[Block], stage_of: Mapping[str, int], flow: Flow | None, stages: int
+    infos: Sequence[TensorInfo], blocks: Sequence[Block], stage_of: Mapping[str, int], flow: Flow | None, stages: int
 ) -> list[set[int]]:
     """A weight outside the blocks that no stage was seen to need stays on all, in case a real batch needs it."""
     homes: dict[nn.Module, set[int]] = {}
@@ -158,9 +158,9 @@ def _users(
     everywhere = set(range(stages))
     unknown = everywhere if flow is None else set()
     found = []
-    for index, entry in enumerate(entries):
+    for index, info in enumerate(infos):
         users = {stage for stage, sources in enumerate(needs) if Source("weight", index) in sources}
-        found.append(users.union(*(homes.get(module, unknown) for module, _ in entry.slots)) or everywhere)
+        found.append(users.union(*(homes.get(module, unknown) for module, _ in info.slots)) or everywhere)
     return found
 
 

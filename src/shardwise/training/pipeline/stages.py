@@ -84,8 +84,8 @@ class _TracedStages(Stages):
 
 class _StubbedStages(Stages):
     def __init__(self, state: State, split: StageSplit, schedule: Schedule) -> None:
-        self._model, self._entries, self._split, self._schedule = state.model, state.entries, split, schedule
-        self._skeleton = Skeleton(state.model, state.entries, state.device)
+        self._model, self._infos, self._split, self._schedule = state.model, state.infos, split, schedule
+        self._skeleton = Skeleton(state.model, state.infos, state.device)
         self._routes: dict[Hashable, Route] = {}
         self._stubs = Stubs(find_blocks(state.model))
 
@@ -99,10 +99,10 @@ class _StubbedStages(Stages):
         refuse_per_block_outputs(self._model, {**batch.tree, **batch.passing.overrides})
         if key not in self._routes:
             flow = self._skeleton.trace(*batch.passing.arguments(batch.sample()))
-            self._routes[key] = route_of(flow, self._split, self._entries, self._schedule)
-            holders = buffer_holders(flow, self._split, self._entries, self._schedule)
-            for entry in self._entries:
-                entry.holders = holders.get(entry.names[0], entry.holders)
+            self._routes[key] = route_of(flow, self._split, self._infos, self._schedule)
+            holders = buffer_holders(flow, self._split, self._infos, self._schedule)
+            for info in self._infos:
+                info.holders = holders.get(info.names[0], info.holders)
         route = self._routes[key]
 
         def forward(stage: int, received: Message | None, call: Call) -> Any:

@@ -14,7 +14,7 @@ from shardwise.training.models import huggingface
 from shardwise.training.pretrained.files import weight_files
 from shardwise.training.pretrained.initial_values import initial_values
 from shardwise.training.safetensors_files import Stored, list_tensors
-from shardwise.training.state import Entry
+from shardwise.training.state import TensorInfo
 
 _COMPARED_ROWS = 16
 
@@ -22,11 +22,11 @@ _COMPARED_ROWS = 16
 class Reader:
     """Making one finds every mistake that it can, without communicating, so all ranks raise alike."""
 
-    def __init__(self, model: nn.Module, entries: list[Entry], weights: str | PathLike[str]) -> None:
+    def __init__(self, model: nn.Module, infos: list[TensorInfo], weights: str | PathLike[str]) -> None:
         if not isinstance(weights, str | PathLike):
             raise TypeError(f"weights must be a folder or a hub name, not {type(weights).__name__}.")
         stored = {name: each for path in weight_files(weights) for name, each in list_tensors(path).items()}
-        names = {name: entry.shape for entry in entries if entry.saved for name in entry.names}
+        names = {name: info.shape for info in infos if info.saved for name in info.names}
         found, unused = huggingface.match(model, names, stored)
         for name, source in found.items():
             if source.shape != names[name]:
@@ -34,33 +34,33 @@ class Reader:
                     f"{name} has shape {list(source.shape)} in {weights}, but {list(names[name])} in the model. "
                     "Build the model from the config that came with the weights."
                 )
-        missing = [entry for entry in entries if entry.saved and found.keys().isdisjoint(entry.names)]
-        if needed := [entry.names[0] for entry in missing if not huggingface.may_start_afresh(model, entry.names[0])]:
+        missing = [info for info in infos if info.saved and found.keys().isdisjoint(info.names)]
+        if needed := [info.names[0] for info in missing if not huggingface.may_start_afresh(model, info.names[0])]:
             instead = f" It holds {_listed(unused)}, which the model lacks." if unused else ""
             raise CheckpointError(f"{weights} lacks {_listed(needed)}.{instead} Check that it is for this model.")
-        absent = [entry for entry in entries if found.keys().isdisjoint(entry.names)]
-        self._kept = {entry for entry in absent if not getattr(*entry.slots[0]).is_meta}
-        self._made = initial_values(model, entries, [entry for entry in absent if entry not in self._kept])
-        _untie_differing(model, entries, found)
-        self._sources = {entry: found[name] for entry in entries for name in reversed(entry.names) if name in found}
-        if new := [entry.names[0] for entry in missing if not huggingface.is_expected_missing(model, entry.names[0])]:
+        absent = [info for info in infos if found.keys().isdisjoint(info.names)]
+        self._kept = {info for info in absent if not getattr(*info.slots[0]).is_meta}
+        self._made = initial_values(model, infos, [info for info in absent if info not in self._kept])
+        _untie_differing(model, infos, found)
+        self._sources = {info: found[name] for info in infos for name in reversed(info.names) if name in found}
+        if new := [info.names[0] for info in missing if not huggingface.is_expected_missing(model, info.names[0])]:
             warnings.warn(f"{weights} lacks {_listed(new)}, which start untrained.", stacklevel=3)
         if unused:
             warnings.warn(f"The model has no place for {_listed(unused)} of {weights}.", stacklevel=3)
 
-    def keeps(self, entry: Entry) -> bool:
+    def keeps(self, info: TensorInfo) -> bool:
         """Whether the files lack this tensor, but the model has values of its own for it."""
-        return entry in self._kept
+        return info in self._kept
 
-    def __call__(self, entry: Entry, layout: Layout | None) -> Tensor:
+    def __call__(self, info: TensorInfo, layout: Layout | None) -> Tensor:
         """This rank's shard, or without a layout the whole tensor."""
-        whole = tuple(slice(0, length) for length in entry.shape)
-        shard = torch.empty(entry.shape if layout is None else layout.local_shape, dtype=entry.dtype, device="cpu")
-        source = self._sources.get(entry, self._made.get(entry))
+        whole = tuple(slice(0, length) for length in info.shape)
+        shard = torch.empty(info.shape if layout is None else layout.local_shape, dtype=info.dtype, device="cpu")
+        source = self._sources.get(info, self._made.get(info))
         if isinstance(source, huggingface.Converted):
             source = source.read()
         elif source is None:
-            source = getattr(*entry.slots[0]).detach()
+            source = getattr(*info.slots[0]).detach()
         for box, place in [(whole, whole)] if layout is None else layout.boxes():
             if isinstance(source, Stored):
                 source.read_into(shard[place], box)
@@ -69,24 +69,24 @@ class Reader:
         return shard
 
 
-def _untie_differing(model: nn.Module, entries: list[Entry], found: dict[str, huggingface.Source]) -> None:
+def _untie_differing(model: nn.Module, infos: list[TensorInfo], found: dict[str, huggingface.Source]) -> None:
     """As in `from_pretrained`, files that give tied names different values outrank the config, as with Flan-T5."""
-    for entry in list(entries):
-        sources = {name: source for name in entry.names if isinstance(source := found.get(name), Stored)}
+    for info in list(infos):
+        sources = {name: source for name in info.names if isinstance(source := found.get(name), Stored)}
         samples = {name: _sample(source) for name, source in sources.items()} if len(sources) > 1 else {}
         for name in list(samples)[1:]:
             if torch.equal(samples[name], next(iter(samples.values()))):
                 continue
-            place = entry.names.index(name)
-            module, attribute = entry.slots.pop(place)
+            place = info.names.index(name)
+            module, attribute = info.slots.pop(place)
             tied = getattr(module, attribute)
             own = torch.empty_like(tied, device="meta")
-            setattr(module, attribute, nn.Parameter(own, tied.requires_grad) if entry.is_parameter else own)
-            untied = dataclasses.replace(entry, names=[entry.names.pop(place)], slots=[(module, attribute)])
-            entries.insert(entries.index(entry) + 1, untied)
+            setattr(module, attribute, nn.Parameter(own, tied.requires_grad) if info.is_parameter else own)
+            untied = dataclasses.replace(info, names=[info.names.pop(place)], slots=[(module, attribute)])
+            infos.insert(infos.index(info) + 1, untied)
             huggingface.forget_tie(model, name)
             warnings.warn(
-                f"The weights give {name} and {entry.names[0]} different values, so they are not tied.", stacklevel=4
+                f"The weights give {name} and {info.names[0]} different values, so they are not tied.", stacklevel=4
             )
 
 

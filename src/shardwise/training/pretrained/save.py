@@ -15,7 +15,7 @@ from shardwise.training.agreement import together
 from shardwise.training.models import huggingface
 from shardwise.training.pretrained.files import INDEX_FILE, WEIGHTS_FILE
 from shardwise.training.safetensors_files import check_storable, in_file_order, write_tensors
-from shardwise.training.state import Entry, State
+from shardwise.training.state import State, TensorInfo
 
 _OWN_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?(\.partial)?")
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
@@ -25,9 +25,9 @@ _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 def full_state_dict(state: State) -> dict[str, Tensor]:
     """Gives every rank the whole model's state dict, as plain CPU tensors. Every rank must call it."""
     found: dict[str, Tensor] = {}
-    for entry in state.entries:
-        if entry.saved:
-            found |= dict.fromkeys(entry.names, _whole(state, entry).cpu())
+    for info in state.infos:
+        if info.saved:
+            found |= dict.fromkeys(info.names, _whole(state, info).cpu())
     return found
 
 
@@ -43,10 +43,10 @@ def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size
     """
     model, folder, first = state.model, Path(folder), state.everyone.index == 0
     doing, limit = f"save the model to {folder}", _byte_count(max_shard_size)
-    entries = {name: entry for entry in state.entries if entry.saved for name in entry.names}
-    likes = {name: torch.empty(entry.shape, dtype=entry.dtype, device="meta") for name, entry in entries.items()}
+    infos = {name: info for info in state.infos if info.saved for name in info.names}
+    likes = {name: torch.empty(info.shape, dtype=info.dtype, device="meta") for name, info in infos.items()}
     if (adapters := huggingface.adapter_names(model, likes)) is not None:
-        weights = likes | {name: _whole(state, entries[name]).cpu() for name in sorted(adapters)}
+        weights = likes | {name: _whole(state, infos[name]).cpu() for name in sorted(adapters)}
         save: Any = type(model).save_pretrained  # type: ignore[attr-defined]
         together(state.everyone, doing, lambda: save(model, str(folder), state_dict=weights) if first else None)
         return
@@ -59,11 +59,11 @@ def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size
         ready: dict[str, Tensor] = {}
         for key in stored:
             if key not in ready:
-                ready = exports[key].convert({name: _whole(state, entries[name]) for name in exports[key].names})
+                ready = exports[key].convert({name: _whole(state, infos[name]) for name in exports[key].names})
             yield ready.pop(key)
 
     files, tensors = _split_into_files(stored, limit), gathered()
-    dtype = next((entry.dtype for entry in state.entries if entry.dtype.is_floating_point), None)
+    dtype = next((info.dtype for info in state.infos if info.dtype.is_floating_point), None)
 
     def write() -> None:
         try:
@@ -77,14 +77,14 @@ def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size
     together(state.everyone, doing, write)
 
 
-def _whole(state: State, entry: Entry) -> Tensor:
-    if entry.holders[0] != state.pipeline.index:
-        whole = torch.empty(entry.shape, dtype=entry.dtype, device=state.device)
-    elif isinstance(tensor := getattr(*entry.slots[0]), DTensor):
+def _whole(state: State, info: TensorInfo) -> Tensor:
+    if info.holders[0] != state.pipeline.index:
+        whole = torch.empty(info.shape, dtype=info.dtype, device=state.device)
+    elif isinstance(tensor := getattr(*info.slots[0]), DTensor):
         whole = tensor.full_tensor().contiguous()
     else:
         whole = tensor.detach().clone(memory_format=torch.contiguous_format)
-    state.pipeline.broadcast([whole], entry.holders[0], note=entry.names[0])
+    state.pipeline.broadcast([whole], info.holders[0], note=info.names[0])
     return whole
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.futures import Future
 
-from shardwise._torch.distributed import WorkBase, is_autograd_engine, when_backward_ends
+from shardwise._torch.distributed import WorkBase, is_autograd_engine
+from shardwise._torch.tensors import after_backward
 from shardwise.transport.channel import Pending
 
 
@@ -79,7 +80,7 @@ class Work(WorkBase):
             self.wait()
         elif self._pending is not None and is_autograd_engine(sys._getframe().f_back):
             # DDP would wait in C++, where Ctrl-C, deadlocks and the type of an error all go unseen.
-            when_backward_ends(self.wait)
+            after_backward(self.wait)
         ended: Future = Future()
         # DDP crashes on a future that was given an exception, but copes with one whose callback raised.
         self._future = ended.then(lambda _: self.result())
