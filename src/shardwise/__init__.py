@@ -23,7 +23,8 @@ else:
             return _importlib.import_module(f"{__name__}.{name}")
         if name == "__all__" or not name.startswith("_"):
             api = _importlib.import_module(f"{__name__}._api")
-            globals().update({each: getattr(api, each) for each in ("__all__", *api.__all__)})
+            public = {each: value for each, value in vars(api).items() if not each.startswith("_")}
+            globals().update(public, __all__=sorted(public))
         if name not in globals():
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return globals()[name]

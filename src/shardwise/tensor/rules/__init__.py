@@ -1,33 +1,7 @@
 """The op rules, one file for each family. Importing a file registers its rules."""
 
-from shardwise.tensor.rules import (  # noqa: F401
-    along,
-    aten,
-    attention,
-    attributes,
-    autograd,
-    class_loss,
-    contraction,
-    conversion,
-    convolution,
-    embedding,
-    extremes,
-    foreach,
-    index,
-    join,
-    lookup,
-    loss,
-    masks,
-    matrices,
-    normalization,
-    pointwise,
-    random,
-    recurrent,
-    reduction,
-    repeating,
-    scatter,
-    slicing,
-    spatial,
-    statistics,
-    view,
-)
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
