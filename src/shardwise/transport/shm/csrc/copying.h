@@ -1,6 +1,5 @@
 /* Copies, through the caches or past them. */
-#ifndef SHARDWISE_COPYING_H
-#define SHARDWISE_COPYING_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -18,5 +17,3 @@ void copy_bytes(char *target, const char *source, size_t nbytes, bool past_cache
 void sense_distance(int *score, const void *fresh_line);
 static inline bool is_far(int score) { return score > 0; }
 static inline bool is_near(int score) { return score < 0; }
-
-#endif

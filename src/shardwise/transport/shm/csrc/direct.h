@@ -1,7 +1,6 @@
 /* Single-copy transfer. A sender lends its tensors, and the receivers copy them with process_vm_readv. Where the kernel
  * forbids that, nobody is found readable and all data passes through the slots. */
-#ifndef SHARDWISE_DIRECT_H
-#define SHARDWISE_DIRECT_H
+#pragma once
 
 #include "operation.h"
 
@@ -18,5 +17,3 @@ void revoke_loan(const Endpoint *self, Outflow *flow);
 
 /* Copies the next part of a single-copy stream, up to `limit`. True once all of it is here. */
 bool fetch(Endpoint *self, Operation *op, Inflow *flow, Header *header, int64_t limit);
-
-#endif

@@ -1,6 +1,5 @@
 /* Who moves the operations on: any thread that waits for one, or else the rank's courier. These take the lock. */
-#ifndef SHARDWISE_DRIVING_H
-#define SHARDWISE_DRIVING_H
+#pragma once
 
 #include "operation.h"
 
@@ -17,5 +16,3 @@ Status drive(Endpoint *self, Operation *op, Effort effort);
 void serve(Endpoint *self, int64_t ns);
 
 void close_endpoint(Endpoint *self);
-
-#endif

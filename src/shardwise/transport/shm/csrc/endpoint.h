@@ -1,7 +1,6 @@
 /* One rank's end of the segment: it fills its own slots, and keeps the frames that others sent until they are used.
  * Except for the bells, everything here needs `lock`. */
-#ifndef SHARDWISE_ENDPOINT_H
-#define SHARDWISE_ENDPOINT_H
+#pragma once
 
 #include <pthread.h>
 
@@ -72,5 +71,3 @@ int64_t now_ns(void);
 void ring(const Endpoint *self, int rank);
 void ring_courier(const Endpoint *self, int rank);
 bool sleep_on(_Atomic uint32_t *bell, uint32_t seen, int64_t ns); /* false if a signal came */
-
-#endif

@@ -1,6 +1,5 @@
 /* What the core reads from Python objects: the caller's line, and the tensors. All of it needs the GIL. */
-#ifndef SHARDWISE_INSPECT_H
-#define SHARDWISE_INSPECT_H
+#pragma once
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -17,5 +16,3 @@ bool find_address(PyObject *operand, char **address);
  * and so plain that a call needs nothing but their addresses. Otherwise NULL, with no exception set.
  * It does not look for a pending conjugate, so complex tensors must not be looked up by it. */
 PyObject *plain_signature(PyObject *key, PyObject *x, PyObject *out, char *addresses[2]);
-
-#endif

@@ -1,6 +1,5 @@
 /* The loops that reduce. encoding.py numbers the dtypes and ops in the same order. */
-#ifndef SHARDWISE_KERNELS_H
-#define SHARDWISE_KERNELS_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -12,5 +11,3 @@ typedef enum { F16, BF16, F32, F64, C64, C128, BOOL, I8, I16, I32, I64, U8, U16,
 typedef void (*Kernel)(void *out, const void *const *sources, int count, size_t nbytes, double factor);
 
 extern const Kernel KERNELS[DTYPE_COUNT][OP_COUNT]; /* NULL where the op does not apply */
-
-#endif

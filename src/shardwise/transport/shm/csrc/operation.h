@@ -1,6 +1,5 @@
 /* A call under way: a plan, the tensors that it works on, and how far each of its streams has come. */
-#ifndef SHARDWISE_OPERATION_H
-#define SHARDWISE_OPERATION_H
+#pragma once
 
 #include "endpoint.h"
 #include "plan.h"
@@ -68,5 +67,3 @@ bool advance_all(Endpoint *self);
 Operation *foremost(const Endpoint *self, Operation *op);
 void keep_abouts(Endpoint *self, Operation *op);
 void find_waits(Endpoint *self, Operation *op, RankSet *absent, RankSet *behind);
-
-#endif

@@ -1,7 +1,6 @@
 /* What one rank does in one call, as encoding.py writes it: a Plan, then for each phase a Phase, its outflows
  * (a RankSet and a Layout each), its inflows (a peer and a Layout each), and Layouts of its own source and target. */
-#ifndef SHARDWISE_PLAN_H
-#define SHARDWISE_PLAN_H
+#pragma once
 
 #include <stdint.h>
 
@@ -34,5 +33,3 @@ typedef struct {
     int64_t length, count;
     Span spans[];
 } Layout;
-
-#endif

@@ -1,7 +1,6 @@
 /* What the ranks of one host share. Each rank has a presence, a pool of slots that only it fills, and one queue from
  * every other rank, which lists the slots addressed to it. Fresh memory, all zeros, is a valid initial state. */
-#ifndef SHARDWISE_SEGMENT_H
-#define SHARDWISE_SEGMENT_H
+#pragma once
 
 #include <stdalign.h>
 #include <stdatomic.h>
@@ -94,5 +93,3 @@ static inline Geometry measure(int ranks, int slots, int64_t chunk) {
     g.size = g.slots_at + n * slots * g.slot_stride;
     return g;
 }
-
-#endif

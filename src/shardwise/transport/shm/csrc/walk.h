@@ -1,6 +1,5 @@
 /* Walking over the spans that overlap bytes [start, stop) of a stream. */
-#ifndef SHARDWISE_WALK_H
-#define SHARDWISE_WALK_H
+#pragma once
 
 #include "operation.h"
 
@@ -38,5 +37,3 @@ static inline char *address(const Operation *op, const Layout *layout, const Wal
     const Span *span = &layout->spans[walk->index];
     return op->tensors[span->tensor] + span->offset + (walk->at - span->at);
 }
-
-#endif
