@@ -3,6 +3,7 @@
 Sharded input channels leave a partial sum, unless each shard holds whole groups.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,9 +17,9 @@ from shardwise.tensor.solver import Labels, Shapes
 class _Window(NamedTuple):
     """How the filters slide. Each field is one value for all spatial dims, or one for each."""
 
-    stride: Any
-    padding: Any
-    dilation: Any
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
     transposed: bool = False
     output_padding: Any = 0
 
@@ -81,57 +82,24 @@ def _convolved(kernel: Op, input: Tensor, weight: Tensor, bias: Tensor | None, g
     return run_filled(_convolving_groups, on_groups, operands).flatten(1, 2)
 
 
-@rule("torch.conv1d torch.conv2d torch.conv3d")
-def conv(
-    func: Op,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Any:
-    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-        return func(input, weight, bias, stride, padding, dilation, groups)
-
-    return _convolved(kernel, input, weight, bias, groups, _Window(stride, padding, dilation))
-
-
-@rule("torch.conv_transpose1d torch.conv_transpose2d torch.conv_transpose3d")
-def conv_transpose(
-    func: Op,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-) -> Any:
-    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-        return func(input, weight, bias, stride, padding, output_padding, groups, dilation)
-
-    return _convolved(kernel, input, weight, bias, groups, _Window(stride, padding, dilation, True, output_padding))
-
-
-@rule("torch.convolution")
 def convolution(
-    func: Op,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
+    order: str, func: Op, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **options: Any
 ) -> Any:
-    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
-        return func(input, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+    """`order` names the op's arguments after the bias."""
+    options.update(zip(order.split(), args, strict=False))
+    groups = options.pop("groups", 1)
 
-    return _convolved(
-        kernel, input, weight, bias, groups, _Window(stride, padding, dilation, transposed, output_padding)
-    )
+    def kernel(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+        return func(input, weight, bias, groups=groups, **options)
+
+    window = _Window(**{"transposed": "transpose" in func.__name__, **options})
+    return _convolved(kernel, input, weight, bias, groups, window)
+
+
+_ORDERS = {
+    "conv1d conv2d conv3d": "stride padding dilation groups",
+    "conv_transpose1d conv_transpose2d conv_transpose3d": "stride padding output_padding groups dilation",
+    "convolution": "stride padding dilation transposed output_padding groups",
+}
+for _names, _order in _ORDERS.items():
+    rule(_names)(functools.partial(convolution, _order))
