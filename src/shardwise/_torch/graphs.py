@@ -1,7 +1,7 @@
 """Runs parts of an autograd graph, which PyTorch's public calls cannot do without running their neighbours too."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,19 +19,23 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
 
 
-def custom_function_behind(tensors: Sequence[torch.Tensor]) -> str | None:
-    """The name of an autograd.Function that the gradients of `tensors` pass through, other than a registered op's."""
+def _nodes_behind(tensors: Sequence[torch.Tensor], start: int = 0) -> Iterator[Any]:
+    """Each node that `tensors` reach through nodes numbered from `start` on."""
     seen = set()
-    stack = [tensor.grad_fn for tensor in tensors]
+    stack: list[Any] = [tensor.grad_fn for tensor in tensors]
     while stack:
         node = stack.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            name = type(node).__name__.removesuffix("Backward")
-            if is_custom(node) and not name.startswith(("GeneratedBackwardFor", "CondAutogradOp")):
-                return name
-            stack += [child for child, _ in node.next_functions]
-    return None
+            yield node
+            if node._sequence_nr() >= start:
+                stack += [child for child, _ in node.next_functions]
+
+
+def custom_function_behind(tensors: Sequence[torch.Tensor]) -> str | None:
+    """The name of an autograd.Function that the gradients of `tensors` pass through, other than a registered op's."""
+    names = (type(node).__name__.removesuffix("Backward") for node in _nodes_behind(tensors) if is_custom(node))
+    return next((name for name in names if not name.startswith(("GeneratedBackwardFor", "CondAutogradOp"))), None)
 
 
 def next_node_number() -> int:
@@ -41,17 +45,7 @@ def next_node_number() -> int:
 
 def leaves_read_since(start: int, result: torch.Tensor) -> list[torch.Tensor]:
     """The leaves that `result` reaches through nodes numbered from `start` on."""
-    found, seen = [], set()
-    stack: list[Any] = [result.grad_fn]
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if is_leaf(node):
-                found.append(node.variable)
-            elif node._sequence_nr() >= start:
-                stack += [child for child, _ in node.next_functions]
-    return found
+    return [node.variable for node in _nodes_behind([result], start) if is_leaf(node)]
 
 
 def resists_splitting(node: Node) -> bool:

@@ -44,9 +44,8 @@ class Source(ABC):
         """The part of a batch that the model takes."""
         return batch
 
-    @abstractmethod
-    def save_companions(self, folder: Path) -> None:
-        """Writes what belongs beside the weights of the finished model."""
+    def save_companions(self, folder: Path) -> None:  # noqa: B027
+        """Writes what belongs beside the weights of the finished model, such as a tokenizer if it has one."""
 
 
 class BuiltIn(Source):
@@ -66,9 +65,6 @@ class BuiltIn(Source):
 
     def inputs(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         return {key: batch[key] for key in ("input_ids", "labels")}
-
-    def save_companions(self, folder: Path) -> None:
-        """Its tokens are the bytes of UTF-8, so there is no tokenizer to save."""
 
 
 class Pretrained(Source):

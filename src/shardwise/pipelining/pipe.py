@@ -110,15 +110,10 @@ def as_tuple(output: Any) -> tuple[Any, ...]:
     return (output,) if inside is None else tuple(inside.values())
 
 
-def own_state(module: nn.Module) -> dict[str, torch.Tensor]:
-    """The parameters and buffers directly in `module`, under every name."""
-    parameters = module.named_parameters(recurse=False, remove_duplicate=False)
-    return dict([*parameters, *module.named_buffers(recurse=False, remove_duplicate=False)])
-
-
-def all_state(module: nn.Module) -> dict[str, torch.Tensor]:
-    """All parameters and buffers, under every name."""
-    return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+def all_state(module: nn.Module, recurse: bool = True) -> dict[str, torch.Tensor]:
+    """The parameters and buffers, under every name."""
+    parameters = module.named_parameters(recurse=recurse, remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(recurse=recurse, remove_duplicate=False)])
 
 
 def _share_state(source: nn.Module, target: nn.Module, names: Collection[str] | None) -> None:

@@ -7,6 +7,7 @@ import enum
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import nn
 from shardwise import trees
 from shardwise._torch import graphs
 from shardwise.pipelining.calls import Slot, TracedCall, argument_leaves, fill
-from shardwise.pipelining.pipe import Pipe, Program, all_state, own_state
+from shardwise.pipelining.pipe import Pipe, Program, all_state
 from shardwise.pipelining.stages import split_trace
 
 _WITHOUT_TRACING = "or use sw.parallelize on the module itself, which does not trace"
@@ -79,7 +80,7 @@ def _stand_in(module: nn.Module) -> nn.Module:
     double = copy.deepcopy(module, {id(tensor): tensor for tensor in tensors})
     for part in double.modules():
         # Untied, so that the trace tells which of a tied weight's names each stage uses.
-        for name, tensor in own_state(part).items():
+        for name, tensor in all_state(part, recurse=False).items():
             if isinstance(tensor, nn.Parameter):
                 setattr(part, name, nn.Parameter(tensor.detach(), tensor.requires_grad))
         if getattr(getattr(part, "config", None), "use_cache", False):
@@ -140,23 +141,15 @@ def _bare(signature: inspect.Signature) -> inspect.Signature:
     return inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
 
 
-class _Notes:
-    """What goes into a trace and comes out of it besides tensors. Export undoes changes to a module's attributes."""
-
-    def __init__(self, example: Any) -> None:
-        self.example = example
-        self.output: Any = None
-        self.splits_reached: set[str] = set()
-
-
 class _Flat(nn.Module):
     """Takes and returns flat tensors, so that export need not know the module's containers."""
 
     def __init__(self, module: nn.Module, example: Any, split_spec: dict[str, SplitPoint]) -> None:
         super().__init__()
         self.module = module
-        self.notes = _Notes(example)
-        self.shardings = list(split_spec)
+        # What goes into a trace and comes out of it besides tensors. Export undoes changes to a module's attributes.
+        self.notes = SimpleNamespace(example=example, output=None, splits_reached=set())
+        self.split_names = list(split_spec)
         for name, point in split_spec.items():
             self._split_at(name, point)
 
@@ -167,7 +160,7 @@ class _Flat(nn.Module):
         for name, buffer in self.module.named_buffers():
             if buffers.get(name) is not buffer:
                 raise ValueError(f"A trace would lose the assignment to the buffer {name}. Update it with copy_().")
-        for name in self.shardings:
+        for name in self.split_names:
             if name not in self.notes.splits_reached:
                 raise ValueError(f"split_spec names {name!r}, which forward never calls. Name a submodule that runs.")
         return self._flatten(output)

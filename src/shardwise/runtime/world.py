@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwise.transport.group import Event, Fabric, Group
+from shardwise.transport.group import Event, Fabric
 from shardwise.transport.simulated import Simulation
 
 
@@ -24,11 +24,8 @@ class World:
         self.device = device
         self.fabric = fabric
         self.state: dict[Any, Any] = {}
+        self.group = fabric.group
         self.everyone = fabric.group(tuple(range(fabric.size)))
-
-    def group(self, ranks: tuple[int, ...]) -> Group:
-        """The group of `ranks`, which include this one."""
-        return self.fabric.group(ranks)
 
 
 class _Thread(threading.local):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardwise._torch.attention import fused_cpu_attention, fused_cpu_attention_backward
 from shardwise.tensor.local_attention import Shards, by_groups, scores_of, stacked
+from shardwise.tensor.rules.reduction import wide
 
 
 class Softmax(NamedTuple):
@@ -22,7 +23,7 @@ class Softmax(NamedTuple):
 
     @staticmethod
     def empty(query: Tensor, width: int) -> "Softmax":
-        values = query.new_zeros((*query.shape[:-1], width), dtype=_wide(query))
+        values = query.new_zeros((*query.shape[:-1], width), dtype=wide(query.dtype))
         total = values.new_zeros((*query.shape[:-1], 1))
         return Softmax(values, torch.full_like(total, -math.inf), total)
 
@@ -55,7 +56,7 @@ def forward(block: Shards) -> Softmax:
         if block.mask is not None:  # the kernel gives 0 for a row that sees nothing
             peak = peak.masked_fill(~block.mask.any(-1), -math.inf)
         return Softmax(output, peak.unsqueeze(-1), peak.new_ones(()))
-    query, key, value = (each.to(_wide(each)) for each in block[:3])
+    query, key, value = (each.to(wide(each.dtype)) for each in block[:3])
     scores = scores_of(query, key, block.mask, block.scale)
     peak = scores.amax(-1, True)
     weights = scores.sub_(_finite(peak)).exp_()
@@ -71,7 +72,7 @@ def backward(block: Shards, result: Softmax, grad: Tensor) -> tuple[Tensor, ...]
         log_total = (result.peak + result.total.log()).squeeze(-1)
         operands = (grad.contiguous(), *block[:3], result.values, log_total)
         return fused_cpu_attention_backward(*operands, 0.0, block.causal, attn_mask=_additive(block), scale=block.scale)
-    query, key, value, grad = (each.to(_wide(each)) for each in (*block[:3], grad))
+    query, key, value, grad = (each.to(wide(each.dtype)) for each in (*block[:3], grad))
     weights = scores_of(query, key, block.mask, block.scale).sub_(result.peak).exp_().div_(result.total)
     kept = weights if block.dropout is None else weights * block.dropout.factors(weights)
     scores_grad = by_groups(grad, value.mT).mul_(kept).sub_(weights * (grad * result.values).sum(-1, True))
@@ -93,7 +94,3 @@ def _additive(block: Shards) -> Tensor | None:
 
 def _finite(peak: Tensor) -> Tensor:
     return peak.masked_fill(peak.isneginf(), 0)
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)

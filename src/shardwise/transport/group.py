@@ -1,5 +1,6 @@
 """The one interface that every transport gives: a fabric that joins the ranks, and groups of ranks on it."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -135,17 +136,11 @@ class Fabric(ABC):
         self.rank = rank
         self.size = size
         self.logs: list[list[Event]] = []
-        self._groups: dict[tuple[int, ...], Group] = {}
-
-    def group(self, ranks: tuple[int, ...]) -> Group:
-        """The group of `ranks`, which include this one. Ranks outside it take no part in making it."""
-        group = self._groups.get(ranks)
-        if group is None:
-            group = self._groups[ranks] = self._make_group(ranks)
-        return group
+        self.group = functools.cache(self._make_group)
 
     @abstractmethod
-    def _make_group(self, ranks: tuple[int, ...]) -> Group: ...
+    def _make_group(self, ranks: tuple[int, ...]) -> Group:
+        """The group of `ranks`, which include this one. Ranks outside it take no part in making it."""
 
     def leave(self, fate: str) -> None:  # noqa: B027
         """Leaves the job at once, and tells the peers why: `fate` goes on from "rank 1", as in "raised KeyError"."""

@@ -148,12 +148,8 @@ class PlannedGroup(Group):
     def _guess(self, name: str, x: Tensor, out: Tensor | None, note: Hashable) -> bool:
         if self.channel.transport != "shm":
             return False
-        if out is None:
-            ended = self._run(plans.guess(self._route, name, (x.dtype, x.shape), None, note), (b"",))
-        else:
-            ended = self._run(
-                plans.guess(self._route, name, (x.dtype, x.shape), (out.dtype, out.shape), note), (x, out)
-            )
+        plan = plans.guess(self._route, name, (x.dtype, x.shape), None if out is None else (out.dtype, out.shape), note)
+        ended = self._run(plan, (b"",) if out is None else (x, out))
         return ended is None or not ended.guessed_wrong
 
     def _run(self, plan: Plan, operands: tuple) -> Pending | None:

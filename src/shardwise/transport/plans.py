@@ -72,7 +72,7 @@ class Description(NamedTuple):
 
     call: Call | str
     shares: tuple[Sequence, Sequence] | None  # what is sent to each member, and what is expected from each
-    guess: bool
+    guess: bool  # members that make the same guess may disagree on the rest
 
 
 @dataclass(slots=True)
@@ -87,7 +87,6 @@ class Plan:
     kind: Literal["collective", "send", "recv"] = "collective"
     scale: float = 1.0
     unsized: bool = False  # bytes of any length arrive, and are the call's result
-    guess: bool = False  # members that make the same guess may disagree on the rest
     words: bytes = b""  # the C core's form, made on first use
 
 
@@ -146,7 +145,7 @@ def make_plan(
     if len(description) > MAX_DESCRIPTION:
         description = pickle.dumps(Description(str(call)[: MAX_DESCRIPTION // 5], None, guess))
     digest = fingerprint(call.key() if agree is None else agree)
-    return Plan(call, phases, operands, nbytes, digest, balance % 2**64, description, scale=call.scale, guess=guess)
+    return Plan(call, phases, operands, nbytes, digest, balance % 2**64, description, scale=call.scale)
 
 
 def _spans_text(spans: Spans) -> str:

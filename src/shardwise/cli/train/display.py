@@ -13,22 +13,7 @@ _LINES_IN_A_LOG = 10
 _TRANSPORTS = {"shm": "shared memory", "gloo": "Gloo", "nccl": "NCCL"}
 
 
-class Silence:
-    """The display of every other rank."""
-
-    def line(self, text: str) -> None: ...
-
-    def progress(self, done: int, steps: int) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def step(self, number: int, loss: float, tokens: int, seconds: float) -> None: ...
-
-    def summary(self, timelines: Sequence[Timeline]) -> None: ...
-
-    def comparison(self, mesh: str, ours: Sequence[float], plain: Sequence[float], tolerance: float) -> None: ...
-
-
-class Display(Silence):
+class Display:
     """A progress bar on a terminal, and a few lines in a log. With `as_json`, standard output gets only the steps."""
 
     def __init__(self, stdout: TextIO, as_json: bool) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import signal
 import sys
 import time
@@ -19,7 +20,7 @@ from shardwise.cli.data.documents import Corpus
 from shardwise.cli.messages import MISTAKES, one_line
 from shardwise.cli.options import mesh_text
 from shardwise.cli.sources import BuiltIn, Source
-from shardwise.cli.train.display import Display, Silence
+from shardwise.cli.train.display import Display
 from shardwise.cli.train.run_folder import RunFolder, Settings
 from shardwise.cli.train.timeline import Timeline, write_trace
 from shardwise.runtime.world import current
@@ -46,8 +47,9 @@ class Training:
     def __call__(self) -> None:
         stdout = sys.stdout
         try:
-            with contextlib.redirect_stdout(sys.stderr):  # only the display writes to standard output
-                display = Display(stdout, self.as_json) if current().rank == 0 else Silence()
+            # Only rank 0's display writes to standard output.
+            with contextlib.redirect_stdout(sys.stderr), open(os.devnull, "w") as nowhere:
+                display = Display(stdout, self.as_json) if current().rank == 0 else Display(nowhere, as_json=False)
                 _Rank(self, display).run()
         except BrokenPipeError:  # as in `shardwise train --json | head`
             raise SystemExit(128 + signal.SIGPIPE) from None
@@ -64,7 +66,7 @@ class Training:
 
 
 class _Rank:
-    def __init__(self, training: Training, display: Silence) -> None:
+    def __init__(self, training: Training, display: Display) -> None:
         self.training, self.settings, self.display = training, training.settings, display
         plain, needed, self.batches = training.build(whole=False)
         count = sum(parameter.numel() for parameter in plain.parameters())

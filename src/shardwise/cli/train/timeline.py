@@ -5,20 +5,12 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardwise import collectives
 from shardwise.runtime import record
 
 KINDS = ("compute", "communication", "waiting")
-
-
-class Span(NamedTuple):
-    kind: str
-    name: str
-    start: float  # seconds since the timeline's start
-    seconds: float
-    details: dict[str, Any]
 
 
 class Timeline:
@@ -27,7 +19,7 @@ class Timeline:
     def __init__(self, keep_spans: bool) -> None:
         self.totals = dict.fromkeys(KINDS, 0.0)
         self.transports: set[str] = set()
-        self.spans: list[Span] = []
+        self.spans: list[dict[str, Any]] = []  # as the trace's events
         self._keep_spans = keep_spans
         self._origin = 0.0
         self._now = 0.0  # the end of the last span
@@ -54,7 +46,10 @@ class Timeline:
         if end > self._now:
             self.totals[kind] += end - self._now
             if self._keep_spans:
-                self.spans.append(Span(kind, name, self._now - self._origin, end - self._now, details))
+                # Whole microseconds, since Perfetto drops spans that overlap by a rounding error.
+                start, stop = (round((moment - self._origin) * 1e6) for moment in (self._now, end))
+                times = {"ts": start, "dur": stop - start}
+                self.spans.append(times | {"ph": "X", "cat": kind, "name": name, "args": details})
             self._now = end
 
 
@@ -64,9 +59,5 @@ def write_trace(path: Path, timelines: Sequence[Timeline]) -> None:
         row = {"pid": rank, "tid": rank}
         for label in ("process_name", "thread_name"):
             events.append(row | {"ph": "M", "name": label, "args": {"name": f"rank {rank}"}})
-        for span in timeline.spans:
-            # Whole microseconds, since Perfetto drops spans that overlap by a rounding error.
-            start, end = round(span.start * 1e6), round((span.start + span.seconds) * 1e6)
-            times = {"ts": start, "dur": end - start}
-            events.append(row | times | {"ph": "X", "cat": span.kind, "name": span.name, "args": span.details})
+        events += [row | span for span in timeline.spans]
     path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
