@@ -47,7 +47,7 @@ def unversioned_alias(tensor: Tensor) -> Tensor:
     return tensor.data
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], Any]) -> None:
     """Calls `callback` when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
