@@ -26,6 +26,9 @@ def close(endpoint: Endpoint, /) -> None:
 def gone(endpoint: Endpoint, rank: int, dead: bool, /) -> bool:
     """Whether `rank` has closed its endpoint, or is known to be `dead`."""
 
+def discard(endpoint: Endpoint, context: int, /) -> None:
+    """Drops the frames that have come for `context`, on which no operation may be under way."""
+
 def waited(endpoint: Endpoint, /) -> float:
     """The seconds spent waiting for peers so far."""
 

@@ -6,7 +6,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -106,6 +106,20 @@ class Channel(ABC):
         for pending in reversed(list(self.link.background)):
             if pending.channel is self:
                 pending.fail(error or self.refusal())
+
+    def retire(self) -> None:
+        """Another channel takes this one's place. Messages sent before the failed block may yet be asked for."""
+        self.broken = self.broken or "its step failed"
+        for pending in reversed(list(self.link.background)):
+            if pending.channel is self and pending.plan.kind != "send":
+                pending.fail(self.refusal())
+
+    def leftovers(self) -> Any:  # noqa: B027
+        """Stops all that a retired channel still does, and gives what the peers need to know for their `sweep`."""
+
+    @abstractmethod
+    def sweep(self, leftovers: Mapping[int, Any]) -> None:
+        """Frees what a retired channel holds, given the `leftovers` of the members that have one, by world rank."""
 
     def refusal(self) -> CollectiveError:
         return CollectiveError(
@@ -207,6 +221,8 @@ class Pending(ABC):
         self._progress, self._looked_at = standing.progress, now
         site = self._site(standing)
         error = self.disagreement() if self._stalled > _WAIT_FOR_THE_REST else None
+        if error is None and thread is not None:
+            error = self.channel.watch.interruption(site.waits_for)
         if error is None and (thread is not None or self.callbacks):
             wait = Wait(self._wait_number, site, self._needs(standing), standing.progress, thread)
             error = self.channel.watch.examine(wait, self.channel.route.context)

@@ -3,10 +3,13 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from shardwise.transport.recovery import Block, Recovery
 
 REDUCE_OPS = ("sum", "avg", "prod", "min", "max", "and", "or")
 
@@ -94,6 +97,17 @@ class Group(ABC):
     def recv(self, src: int, allocate: Callable[[bytes], Sequence[Tensor]]) -> None:
         """Takes the next message from `src` on this group, into the tensors that `allocate` makes from its header."""
 
+    def recovering(self) -> AbstractContextManager[None]:
+        """A block that all members enter together, and that an Exception on any of them ends on all.
+
+        The others raise an exception of the same class, which names the rank and the cause. Afterwards all groups among
+        the members are as new: calls under way and messages not yet received are gone. The outermost block recovers.
+
+        Without a failure it makes no call, so a member may finish before another fails. That cannot be undone, and all
+        members get a CollectiveError from their next waits on. A collective at the block's end rules it out.
+        """
+        return Block(self.fabric.recovery, self.ranks) if self.size > 1 else nullcontext()
+
     def try_all_gather(self, x: Tensor, out: Tensor | None, note: Hashable = None) -> bool:
         """An `all_gather` in equal counts, on the guess that the members' dtypes, shapes and notes are all the same.
 
@@ -131,6 +145,8 @@ class Group(ABC):
 
 class Fabric(ABC):
     """One rank's connection to all the ranks of its job."""
+
+    recovery: Recovery
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank

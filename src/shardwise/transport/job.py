@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch.distributed as dist
 
 from shardwise.transport import calls
-from shardwise.transport.channel import Channel
+from shardwise.transport.channel import Channel, Link
 from shardwise.transport.gloo.channel import GlooChannel, Network
 from shardwise.transport.plans import Route, fingerprint
 from shardwise.transport.shm.encoding import MAX_RANKS
@@ -111,10 +111,16 @@ class Job:
         """Whether the calls of a group are compared even where that takes a round of its own."""
         return self._neighbours.issuperset(ranks) if self._check is None else self._check
 
+    def link(self, ranks: Sequence[int]) -> Link:
+        """The connections that reach all of `ranks`."""
+        link = self._endpoint if self._endpoint is not None and self._neighbours.issuperset(ranks) else self._network
+        assert link is not None
+        return link
+
     def channel(self, ranks: Sequence[int], name: Hashable, timeout: float) -> Channel:
         """The channel that the members of `ranks` get who ask for the same `name`."""
         route = Route(tuple(ranks), ranks.index(self.rank), fingerprint((name, tuple(ranks))))
-        if self._endpoint is not None and self._neighbours.issuperset(ranks):
+        if self._endpoint is not None and self.link(ranks) is self._endpoint:
             from shardwise.transport.shm.channel import ShmChannel
 
             return ShmChannel(self._endpoint, route, timeout)

@@ -42,8 +42,12 @@ class AnyDeviceGroup(Group):
     def __init__(self, cpu: Group, maker: Maker, check: bool, on_device: Callable[[Tensor], bool] = _is_cuda) -> None:
         super().__init__(cpu.fabric, cpu.ranks)
         self._cpu, self._check, self._on_device = cpu, check, on_device
-        self._nccl = functools.cache(maker)
         self._everyone = tuple(range(self.size))
+        self.use(maker)
+
+    def use(self, maker: Maker) -> None:
+        """Makes all further calls on new groups of NCCL."""
+        self._nccl = functools.cache(maker)
 
     def all_reduce(
         self, xs: Sequence[Tensor], outs: Sequence[Tensor], op: str = "sum", scale: float = 1.0, note: Hashable = None

@@ -23,9 +23,13 @@ _WITHOUT_KERNELS = frozenset(
 class PlannedGroup(Group):
     def __init__(self, fabric: Fabric, channel: Channel) -> None:
         super().__init__(fabric, channel.route.ranks)
+        self._logs = fabric.logs if self.size > 1 else []
+        self.use(channel)
+
+    def use(self, channel: Channel) -> None:
+        """Makes all further calls on `channel`."""
         self.channel = channel
         self._route = channel.route
-        self._logs = fabric.logs if self.size > 1 else []
         self._last: Plan | None = None
         self.repeat = channel.repeat  # type: ignore[method-assign]  # one Python frame fewer
 

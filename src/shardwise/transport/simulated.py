@@ -19,8 +19,10 @@ from shardwise.transport import calls
 from shardwise.transport.arithmetic import reduce
 from shardwise.transport.calls import Call, Site, describe
 from shardwise.transport.group import Counts, Event, Fabric, Group
+from shardwise.transport.recovery import Members, Notice, Recovery
 
 Ranks = tuple[int, ...]
+Context = tuple[Ranks, int]  # a group, and its epoch
 
 
 @dataclass
@@ -47,8 +49,9 @@ class Simulation:
 
     def __init__(self, size: int, save: Callable[[], Callable[[], None]] = lambda: lambda: None) -> None:
         self.fabrics = [SimulatedFabric(self, rank, size) for rank in range(size)]
-        self.unfinished: dict[Ranks, _Collective] = {}
-        self.mail: dict[tuple[Ranks, int, int], deque[tuple[bytes, list[Tensor]]]] = defaultdict(deque)
+        self.unfinished: dict[Context, _Collective] = {}
+        self.notices: dict[Members, dict[int, Notice]] = defaultdict(dict)
+        self.mail: dict[tuple[Context, int, int], deque[tuple[bytes, list[Tensor]]]] = defaultdict(deque)
         self.finished = threading.Event()
         self.running = 0
         self._save = save
@@ -75,15 +78,20 @@ class Simulation:
 
     def end(self, rank: int) -> None:
         self._fates.setdefault(rank, "has ended")
-        for waiter, wait in list(self._waits.items()):
-            if error := self._lost_peer(waiter, wait):
-                self.wake(waiter, error)
+        self.end_hopeless_waits()
         self._pass_turn()
+
+    def end_hopeless_waits(self) -> None:
+        for waiter, wait in list(self._waits.items()):
+            error = self.fabrics[waiter].recovery.interruption(wait.missing) or self._lost_peer(waiter, wait)
+            if error and waiter in self._waits:  # looking may have posted a notice, and so have woken it
+                self.wake(waiter, error)
 
     def wait(self, rank: int, wait: _Wait) -> None:
         """Lets the others run until one of them wakes `rank`."""
+        error = self.fabrics[rank].recovery.interruption(wait.missing) or self._lost_peer(rank, wait)
         self._waits[rank] = wait
-        if error := self._lost_peer(rank, wait):
+        if error:
             self.wake(rank, error)
         self.hand_over(rank)
 
@@ -131,14 +139,42 @@ class SimulatedFabric(Fabric):
     def __init__(self, simulation: Simulation, rank: int, size: int) -> None:
         super().__init__(rank, size)
         self.simulation = simulation
+        self.recovery = SimulatedRecovery(self)
+        self.groups: list[SimulatedGroup] = []
         self.waited = 0.0  # seconds for which other ranks have run
         self._blocking_sends = False  # for tests: a send returns only once it is received, as it may with NCCL
 
     def _make_group(self, ranks: Ranks) -> Group:
-        return SimulatedGroup(self, ranks)
+        self.groups.append(SimulatedGroup(self, ranks))
+        return self.groups[-1]
 
     def close(self) -> None:
         """Messages live in the simulation, so there is nothing left to deliver."""
+
+
+class SimulatedRecovery(Recovery):
+    def __init__(self, fabric: SimulatedFabric) -> None:
+        super().__init__(fabric.rank)
+        self._fabric, self._simulation = fabric, fabric.simulation
+
+    def post(self, members: Members, notice: Notice) -> None:
+        self._simulation.notices[members][self.rank] = notice
+        self._simulation.end_hopeless_waits()
+
+    def notices(self, members: Members, fresh: bool) -> list[Notice]:
+        return list(self._simulation.notices[members].values())
+
+    def renew(self, members: Members) -> None:
+        for group in self._fabric.groups:
+            if set(group.ranks).issubset(members):
+                group.begin_epoch()
+
+    def sweep(self, members: Members) -> None:
+        self._fabric.group(members).exchange(b"", "recovery from a failed step")
+        for key in list(self._simulation.mail):
+            (ranks, epoch), _, receiver = key
+            if receiver == self.rank and epoch < self.epoch(ranks):
+                del self._simulation.mail[key]
 
 
 class SimulatedGroup(Group):
@@ -149,6 +185,10 @@ class SimulatedGroup(Group):
     def __init__(self, fabric: SimulatedFabric, ranks: Ranks) -> None:
         super().__init__(fabric, ranks)
         self._simulation = fabric.simulation
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._context = self.ranks, self.fabric.recovery.epoch(self.ranks)
         self._calls = 0
 
     def all_reduce(
@@ -230,7 +270,7 @@ class SimulatedGroup(Group):
     def send(self, header: bytes, xs: Sequence[Tensor], dst: int) -> None:
         log = self._timer("send")
         rank, peer = self.fabric.rank, self.ranks[dst]
-        queue = self._simulation.mail[self.ranks, rank, peer]
+        queue = self._simulation.mail[self._context, rank, peer]
         queue.append((bytes(header), [x.clone() for x in _raw(xs)]))
         self._simulation.wake_if_at(peer, f"recv from rank {rank}", self.ranks)
         if self.fabric._blocking_sends:
@@ -241,7 +281,7 @@ class SimulatedGroup(Group):
     def recv(self, src: int, allocate: Callable[[bytes], Sequence[Tensor]]) -> None:
         log = self._timer("recv")
         rank, peer = self.fabric.rank, self.ranks[src]
-        queue = self._simulation.mail[self.ranks, peer, rank]
+        queue = self._simulation.mail[self._context, peer, rank]
         while not queue:
             self._simulation.wait(rank, _Wait(Site(f"recv from rank {peer}", calls.user_line(), self.ranks), {peer}))
         header, sent = queue.popleft()
@@ -266,20 +306,20 @@ class SimulatedGroup(Group):
             with torch.inference_mode():
                 return work([offer])
         log = self._timer(call.name)
-        simulation, rank = self._simulation, self.fabric.rank
+        simulation, rank, context = self._simulation, self.fabric.rank, self._context
         self._calls += 1
-        collective = simulation.unfinished.setdefault(self.ranks, _Collective(set(self.ranks)))
+        collective = simulation.unfinished.setdefault(context, _Collective(set(self.ranks)))
         collective.missing.remove(rank)
         collective.offers[rank] = offer
         site = collective.sites[rank] = Site(call, calls.user_line())
         if collective.missing:
             wait = _Wait(
-                site._replace(group=self.ranks), collective.missing, lambda: simulation.unfinished.pop(self.ranks, 0)
+                site._replace(group=self.ranks), collective.missing, lambda: simulation.unfinished.pop(context, 0)
             )
             simulation.wait(rank, wait)
             return log(inputs)
 
-        del simulation.unfinished[self.ranks]
+        del simulation.unfinished[context]
         offers = [collective.offers[member] for member in self.ranks]
         key = call.key()
         if all(isinstance(other.call, Call) and other.call.key() == key for other in collective.sites.values()):

@@ -5,13 +5,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from shardwise.errors import CollectiveError
 from shardwise.transport import calls
 from shardwise.transport.calls import Site
+from shardwise.transport.recovery import Notice
 
 TICK = 0.2
 """Seconds between a waiting rank's looks at the board."""
@@ -47,12 +48,16 @@ class Post:
     given_up: dict[int, str] = field(default_factory=dict)  # the reason, by context
     counts: dict[Hashable, int] = field(default_factory=dict)  # calls made, where the transport cannot tell otherwise
     fate: str | None = None
+    notices: dict[Hashable, Notice] = field(default_factory=dict)  # the latest failure of each kind of block
 
 
 class Board(Protocol):
     def write(self, post: Post) -> None: ...
 
     def read(self, rank: int) -> Post: ...
+
+    def refresh(self, ranks: Iterable[int]) -> None:
+        """Delivers what this rank has written, and brings what `read` gives for `ranks` up to date."""
 
 
 class Watch:
@@ -64,6 +69,7 @@ class Watch:
         self.post = Post()
         self.numbers = itertools.count()
         self.busy: set[int] = set()  # our own threads, while they run the user's callbacks
+        self.interruption: Callable[[Iterable[int]], CollectiveError | None] = lambda awaited: None
         self._waits: dict[int, Wait] = {}
         self._beats: dict[int, tuple[int, float]] = {}  # each rank's last beat, and when it was first seen
         self._suspects: dict[int, tuple[Wait, ...]] = {}
@@ -109,6 +115,12 @@ class Watch:
         with self._lock:
             self.post.given_up = dict([*self.post.given_up.items(), (context, reason[:300])][-_KEPT:])
             self._publish()
+
+    def notify(self, key: Hashable, notice: Notice) -> None:
+        with self._lock:
+            self.post.notices[key] = notice
+            self._publish()
+        self.board.refresh(())
 
     def leave(self, fate: str) -> None:
         with self._lock:

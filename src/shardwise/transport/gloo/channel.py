@@ -5,6 +5,7 @@ and every dtype, op and unequal split gives the same bits as in shared memory.
 """
 
 import contextlib
+import functools
 import pickle
 import queue
 import threading
@@ -29,6 +30,9 @@ from shardwise.transport.watch import TICK, Watch
 _NEVER = timedelta(days=365)  # Gloo answers a timeout by closing every connection, so the watch keeps the time instead
 _UNUSED_TAG = 2**31 - 1
 _HEADER_BYTES = 4096 + 512
+
+Begun = dict[tuple[bool, int, int], tuple[int, int]]
+"""By whether they are sends, the peer and the tag: how many transfers Gloo was given, and the bytes of the last."""
 
 
 class Network(Link):
@@ -76,6 +80,9 @@ class GlooChannel(Channel):
         super().__init__(network, route, timeout)
         self.network = network
         self.check = check
+        self.begun: Begun = {}
+        self.posting = threading.Lock()
+        self.streams: set[Hashable] = set()
 
     def start(self, plan: Plan, operands: tuple, tag: int = 0) -> Pending | None:
         if self.broken or self.network.left.is_set():
@@ -94,12 +101,43 @@ class GlooChannel(Channel):
     def waited(self) -> float:
         return self.network.waited
 
+    def begin(self, sending: bool, data: Tensor, rank: int, tag: int) -> Any:
+        """Gives Gloo one transfer. It needs `posting`."""
+        self.begun[sending, rank, tag] = self.begun.get((sending, rank, tag), (0, 0))[0] + 1, len(data)
+        return (self.network.gloo.send if sending else self.network.gloo.recv)([data], self.network.places[rank], tag)
+
+    def leftovers(self) -> Begun:
+        for pending in reversed(list(self.link.background)):
+            if pending.channel is self:
+                pending.fail(self.refusal())
+        with self.posting:
+            return dict(self.begun)
+
+    def sweep(self, leftovers: Mapping[int, Begun]) -> None:
+        """Gloo cannot take a transfer back. So each gets its other half, which frees its lane and its buffers."""
+        works = []
+        for rank, begun in leftovers.items():
+            for (sent, peer, tag), (count, nbytes) in begun.items():
+                if peer == self.watch.rank and count > self.begun.get((not sent, rank, tag), (0, 0))[0]:
+                    data = torch.empty(nbytes if sent else 0, dtype=torch.uint8, device="cpu")
+                    works.append(self.begin(not sent, data, rank, tag))
+        for work in works:
+            self.network.lanes.submit(self, functools.partial(_await_quietly, work))
+        for key in self.streams:
+            self.watch.post.counts.pop(key, None)
+        for tag in self.network.to_self.keys() & self.streams:
+            self.network.to_self.pop(tag).put(torch.empty(0, dtype=torch.uint8, device="cpu"))
+
 
 class _Hangup(Exception):
     """The connection to a rank is closed."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
+
+
+class _Abandoned(Exception):
+    """The call has failed meanwhile."""
 
 
 class GlooPending(Pending):
@@ -127,6 +165,7 @@ class GlooPending(Pending):
         # Gloo does not say whether a peer is absent or its data slow. The counts of calls on the board do.
         counts = channel.watch.post.counts
         self._count = counts[plan.kind, self.stream] = counts.get((plan.kind, self.stream), 0) + 1
+        channel.streams.update(((plan.kind, self.stream), self._tag, self._tag + 1))
 
     # On a lane
 
@@ -135,6 +174,8 @@ class GlooPending(Pending):
             for phase in self.plan.phases:
                 if self.error is None and not self._run(phase):
                     return self.end_in_disagreement()
+            self.end(None)
+        except _Abandoned:
             self.end(None)
         except _Hangup as hangup:
             self._network.board.read(hangup.rank)
@@ -170,8 +211,8 @@ class GlooPending(Pending):
         if any(_overlap(own, landing) for landing in landings):
             own = own.clone()
         self._transfer(outgoing, list(zip(senders, landings, strict=True)), self._tag + 1)
-        if self.error is not None or not agreed:
-            return agreed
+        if not agreed:
+            return False
         if self.plan.unsized:
             self.received = [landing.numpy().tobytes() for landing in landings]
         elif phase.op is not None:
@@ -216,22 +257,30 @@ class GlooPending(Pending):
                     data[: len(sent)] = sent
                 elif len(data):
                     rank = self._ranks[member]
-                    works.append((rank, gloo.recv([data], network.places[rank], tag)))
+                    works.append((rank, self._begin(False, data, rank, tag)))
             for member, data in outgoing:
                 rank = self._ranks[member]
                 if member == me:
                     network.to_self[tag].put(data)
                 elif len(data):
-                    works.append((rank, gloo.send([data], network.places[rank], tag)))
+                    works.append((rank, self._begin(True, data, rank, tag)))
             for rank, work in works:
                 self._awaited = (rank,)
-                work.wait(_NEVER)
+                if work is not None:
+                    work.wait(_NEVER)
                 self._steps += 1
         except RuntimeError as error:
             raise _Hangup(rank) from error
+        if self.error is not None:
+            raise _Abandoned
         if tag == self._tag and self.plan.kind != "send":  # the round of headers ends when the last peer arrives
             network.waited += time.perf_counter() - started
         return senders
+
+    def _begin(self, sending: bool, data: Tensor, rank: int, tag: int) -> Any:
+        """None once the call has failed, since its operands are no longer its own."""
+        with self.channel.posting:
+            return None if self.error is not None else self.channel.begin(sending, data, rank, tag)
 
     def _slices(self, spans: Spans) -> list[Tensor]:
         return [
@@ -299,6 +348,11 @@ class GlooPending(Pending):
 
     def cancel(self) -> None:
         """The lane sees `error`, and writes nothing more."""
+
+
+def _await_quietly(work: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # the next call finds a lost peer
+        work.wait(_NEVER)
 
 
 def _bytes_of(operand: Tensor | bytes) -> Tensor:

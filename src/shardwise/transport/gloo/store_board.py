@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import threading
+from collections.abc import Iterable
 
 import torch.distributed as dist
 
@@ -30,6 +31,11 @@ class StoreBoard:
         self._wanted.add(rank)
         self._sync_soon()
         return self._posts.get(rank) or Post()
+
+    def refresh(self, ranks: Iterable[int]) -> None:
+        self._wanted.update(ranks)
+        self._sync_soon()
+        self.flush()
 
     def flush(self) -> None:
         """Gives the reads and writes so far a moment to reach the store."""

@@ -15,7 +15,7 @@ from shardwise.transport import _shm
 from shardwise.transport.calls import LIBRARY_PATHS
 from shardwise.transport.channel import Arrival, Channel, Link, Pending, Standing
 from shardwise.transport.plans import Plan, Route
-from shardwise.transport.shm.encoding import decode_ranks, encode
+from shardwise.transport.shm.encoding import context_of, decode_ranks, encode
 from shardwise.transport.shm.segment import Segment
 from shardwise.transport.watch import THREAD_PREFIX, TICK, Watch
 
@@ -128,6 +128,10 @@ class ShmChannel(Channel):
         if plan.operands == 2 and not x.is_complex() and plan.call.tensors == ((x.dtype, x.shape),):
             with contextlib.suppress(TypeError):  # an argument is a list
                 self._known[key, x.dtype, x.shape, out.shape, x is out] = plan.words, plan.description, plan
+
+    def sweep(self, leftovers: Mapping[int, object]) -> None:
+        for collective in (True, False):
+            _shm.discard(self._core, context_of(self.route, collective))
 
     def waited(self) -> float:
         return _shm.waited(self._core)

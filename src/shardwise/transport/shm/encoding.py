@@ -24,12 +24,17 @@ def has_kernel(dtype: torch.dtype, op: str) -> bool:
     return dtype in _DTYPES and op in _OPS and op != "avg"
 
 
+def context_of(route: Route, collective: bool) -> int:
+    """Messages have a context of their own, since a tag must not be taken for a call's number."""
+    return route.context if collective else route.context ^ 1
+
+
 def encode(plan: Plan, route: Route, peers: Sequence[int]) -> bytes:
     """`peers[m]` is the number of member m within the host."""
     collective = plan.kind == "collective"
     from_anyone = any(peer is None for peer, _ in plan.phases[0].receives)
     flags = _COLLECTIVE * collective | _UNSIZED * plan.unsized | _HAS_RESULT * (plan.unsized or from_anyone)
-    context = route.context if collective else route.context ^ 1  # a tag must not be taken for a call's number
+    context = context_of(route, collective)
     factor = plan.scale / route.size if plan.call.op == "avg" else plan.scale
     width = max(max(len(phase.sends), len(phase.receives)) for phase in plan.phases)
     head = (context, plan.digest, plan.balance, factor, flags, plan.operands, len(plan.phases), width)

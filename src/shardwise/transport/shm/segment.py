@@ -13,7 +13,7 @@ import socket
 import struct
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from shardwise.transport.watch import Post
 
@@ -94,7 +94,7 @@ class Segment:
     def write(self, post: Post) -> None:
         data = pickle.dumps(post)
         if len(data) > _POST_BYTES - _POST_HEAD.size:  # a rank that posts no waits is taken to be running
-            data = pickle.dumps(Post(post.beat, verdicts=post.verdicts[-1:], fate=post.fate))
+            data = pickle.dumps(Post(post.beat, verdicts=post.verdicts[-1:], fate=post.fate, notices=post.notices))
         start = self._posts_at + self.places[self._rank] * _POST_BYTES
         self.memory[start : start + _POST_HEAD.size + len(data)] = _POST_HEAD.pack(len(data), zlib.crc32(data)) + data
 
@@ -106,3 +106,6 @@ class Segment:
             if length and zlib.crc32(data) == checksum:
                 return pickle.loads(data)
         return Post()
+
+    def refresh(self, ranks: Iterable[int]) -> None:
+        """Shared memory is always up to date."""

@@ -192,6 +192,17 @@ void release_frame(Endpoint *self, int peer, Frame *frame) {
     free(frame);
 }
 
+void discard_frames(Endpoint *self, uint64_t context) {
+    collect_frames(self);
+    for (int peer = 0; peer < self->geometry.ranks; peer++) {
+        for (Frame *frame = self->inboxes[peer].first, *next; frame; frame = next) {
+            next = frame->next;
+            if (frame->header->context == context)
+                release_frame(self, peer, frame);
+        }
+    }
+}
+
 static void evict(Endpoint *self, int peer, Frame *frame) {
     size_t nbytes = frame_bytes(frame->header);
     Header *copy = malloc(nbytes);

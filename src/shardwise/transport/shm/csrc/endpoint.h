@@ -64,6 +64,7 @@ void add_all_holders(const Endpoint *self, RankSet *holders);
 /* Receiving. */
 void collect_frames(Endpoint *self);
 void release_frame(Endpoint *self, int peer, Frame *frame);
+void discard_frames(Endpoint *self, uint64_t context);
 void evict_for_the_starved(Endpoint *self, bool without_limit);
 
 /* Bells. */

@@ -117,6 +117,17 @@ static PyObject *py_gone(PyObject *module, PyObject *args) {
     return PyBool_FromLong(atomic_fetch_or(&presence_of(&attachment->endpoint, rank)->gone, dead) | dead);
 }
 
+static PyObject *py_discard(PyObject *module, PyObject *args) {
+    Attachment *attachment;
+    unsigned long long context;
+    if (!PyArg_ParseTuple(args, "O&K", as_attachment, &attachment, &context))
+        return NULL;
+    pthread_mutex_lock(&attachment->endpoint.lock);
+    discard_frames(&attachment->endpoint, context);
+    pthread_mutex_unlock(&attachment->endpoint.lock);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_waited(PyObject *module, PyObject *capsule) {
     Attachment *attachment;
     if (!as_attachment(capsule, &attachment))
@@ -363,6 +374,7 @@ static PyMethodDef functions[] = {
     {"serve", py_serve, METH_VARARGS, NULL},
     {"close", py_close, METH_O, NULL},
     {"gone", py_gone, METH_VARARGS, NULL},
+    {"discard", py_discard, METH_VARARGS, NULL},
     {"waited", py_waited, METH_O, NULL},
     {"start", py_start, METH_VARARGS, NULL},
     {"repeat", (PyCFunction)(void (*)(void))py_repeat, METH_FASTCALL, NULL},
