@@ -123,3 +123,13 @@ def test_the_sample_that_tells_the_encoding_may_end_inside_a_character(text, enc
         texts = ["x" * shift + "y", *[text] * 300]
         (tmp_path / "a.txt").write_bytes("\n".join(texts).encode(encoding))
         assert blocks(TextFile(tmp_path / "a.txt")) == [texts]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_is_believed_whatever_follows(encoding, tmp_path):
+    for text in ("Ø", "🙂" * 3000):
+        (tmp_path / "a.txt").write_bytes(f"\ufeff{text}".encode(encoding))
+        assert blocks(TextFile(tmp_path / "a.txt")) == [[text]]
+    (tmp_path / "a.txt").write_bytes("\ufeffgood\nhalf a pair: \ud83d\ngood\n".encode(encoding, "surrogatepass"))
+    with pytest.raises(ValueError, match=f"line 2: this is not valid {encoding[:6].upper()}"):
+        TextFile(tmp_path / "a.txt")

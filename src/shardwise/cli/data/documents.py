@@ -4,7 +4,6 @@ import codecs
 import itertools
 import json
 import math
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +17,7 @@ _BLOCK_CHARACTERS = 32_000
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
 _BESIDES_UTF8 = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_WHOLE_UNITS = re.compile(rb"(....)*..[^\xd8-\xdb]{2}|", re.DOTALL)  # ends inside no character of UTF-16 or UTF-32
+_NO_SURROGATES = bytes.maketrans(bytes(range(0xD8, 0xE0)), b"\xd0" * 8)
 _INVISIBLE = "\ufeff\x1a"  # a byte-order mark, also in the middle of joined files, and DOS's end-of-file mark
 
 Chat = list[dict[str, str]]
@@ -158,7 +157,9 @@ class TextFile(Corpus):
 def _encoding_of(path: Path) -> str:
     """Almost any bytes are valid UTF-16, so without a byte-order mark a guess must be over a quarter ASCII."""
     with open(path, "rb") as file:
-        head = next(_WHOLE_UNITS.finditer(file.read(4096)))[0]
+        head = file.read(4096)
+    # One broken character rules an encoding out, so the sample has whole code units and no halves of pairs.
+    head = (head[: len(head) // 4 * 4] or head).translate(_NO_SURROGATES)
     guesses = charset_normalizer.from_bytes(head, cp_isolation=_BESIDES_UTF8, threshold=math.inf)
     credible = (each.encoding for each in guesses if each.bom or sum(map(str.isascii, str(each))) > len(head) / 8)
     return codecs.lookup(next(credible, "utf-8")).name
