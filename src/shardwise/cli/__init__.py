@@ -17,7 +17,7 @@ __all__ = ["main"]
 _UsageError: Any = typer.BadParameter.__base__  # Typer does not export it
 
 app = typer.Typer(
-    help="Write PyTorch for one device, say how it is sharded, and get the one-device answer.",
+    help="Write PyTorch for one device, say how it is cut, and get the one-device answer.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -15,12 +15,15 @@ class Placement:
     """What one mesh axis does with a tensor."""
 
     def is_shard(self, dim: int | None = None) -> bool:
+        """Whether this is a `Shard`, and of `dim` if that is given."""
         return isinstance(self, Shard) and dim in (None, self.dim)
 
     def is_replicate(self) -> bool:
+        """Whether this is `Replicate()`."""
         return isinstance(self, Replicate)
 
     def is_partial(self) -> bool:
+        """Whether this is `Partial()`."""
         return isinstance(self, Partial)
 
 

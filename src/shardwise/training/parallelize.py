@@ -142,7 +142,7 @@ def _check_model(model: nn.Module, weights: Any) -> None:
     taken = any(STATE_ATTRIBUTE in vars(module) for module in model.modules())
     if taken or any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         raise ValueError(
-            "This model is already on a mesh, and sw.parallelize takes a model over only once. Pass a fresh model or "
+            "This model is already on a mesh, and a model can be parallelized only once. Pass a fresh model or "
             "a copy.deepcopy made beforehand. Under sw.simulate, build it inside the function or pass it in args."
         )
     empty = next((name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta), None)

@@ -1,4 +1,4 @@
-/* The fast form of noise.py's hash: 32 random bits for each element, from a key and the element's global index. */
+/* The fast form of rng.py's hash: 32 random bits for each element, from a key and the element's global index. */
 
 #include <Python.h>
 #include <stdint.h>
