@@ -132,6 +132,61 @@ def _list_for_foreach(kind: type[Tensor]) -> None:
         sys.modules[module]._foreach_supported_types.append(kind)
 
 
+def route_norms(total_norm: Callable[..., Any], clip: Callable[..., Any]) -> None:
+    """Sends `get_total_norm` and `clip_grad_norm_` through these, which get PyTorch's own function first.
+
+    Both are thin wrappers of a function in a closure. Replacing that one also reaches those who imported them earlier.
+    """
+    utils = torch.nn.utils
+
+    def works() -> bool:
+        cells = [cell.cell_contents for each in (utils.get_total_norm, utils.clip_grad_norm_) for cell in _cells(each)]
+        calls_norm = "_get_total_norm" in cells[1].args[0].__code__.co_names
+        return calls_norm and [cell.func for cell in cells] == [total_norm, clip]
+
+    with _probed("clip_grad_norm_", "a pipeline's stages would each be clipped alone", works):
+        for public, ours in ((utils.get_total_norm, total_norm), (utils.clip_grad_norm_, clip)):
+            (cell,) = _cells(public)
+            cell.cell_contents = functools.partial(ours, cell.cell_contents)
+
+
+def _cells(closure: Any) -> tuple[types.CellType, ...]:
+    return closure.__closure__
+
+
+def share_overflows(devices_of: Callable[[Any], list[Any]], agree: Callable[[Any, Tensor], None]) -> None:
+    """Has a GradScaler call `agree(optimizer, found)` on its flag for an overflow, if `devices_of(optimizer)` has one.
+
+    Such a scaler also gets its scale on ranks that never see a loss.
+    """
+    kind: Any = torch.amp.GradScaler
+    unscale = kind._unscale_grads_
+
+    def starting(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._enabled and self._scale is None and (devices := devices_of(optimizer)):
+                self._lazy_init_scale_growth_tracker(devices[0])
+            return method(self, optimizer, *args, **kwargs)
+
+        return call
+
+    def unscale_together(self: Any, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
+        found = unscale(self, optimizer, inv_scale, found_inf, allow_fp16)
+        if not (devices := devices_of(optimizer)):
+            return found
+        anywhere = sum((each.to(devices[0]) for each in found.values()), torch.zeros((), device=devices[0]))
+        agree(optimizer, anywhere)
+        return {devices[0]: anywhere.clamp(max=1).float()}
+
+    def works() -> bool:
+        arguments = list(inspect.signature(unscale).parameters)[1:]
+        return arguments == ["optimizer", "inv_scale", "found_inf", "allow_fp16"] and kind("cpu")._scale is None
+
+    with _probed("GradScaler", "only some of a pipeline's stages would skip a step", works):
+        kind.step, kind.unscale_, kind._unscale_grads_ = starting(kind.step), starting(kind.unscale_), unscale_together
+
+
 def register_backend(name: str, create: Callable[[Any, Any], Any]) -> None:
     """Registers a CPU backend, and leaves the jobs that do not use it as they were."""
 

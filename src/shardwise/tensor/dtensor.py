@@ -30,8 +30,7 @@ class DTensor(Tensor):
     the mesh must apply the same ops to it. Autograd runs on the shards; the wrapper has no graph of its own.
     """
 
-    __slots__ = ("_layout", "_local")
-
+    # It has no __slots__, so that a parameter can become one in place.
     _local: Tensor
     _layout: Layout
     _leaf: Any = None  # a grad_reduction.Leaf, once this leaf requires a gradient
@@ -120,7 +119,7 @@ class DTensor(Tensor):
 
     def _attributes(self) -> dict[str, Any]:
         """What others have set on this tensor, such as the mark of a Parameter."""
-        return {name: value for name, value in vars(self).items() if name not in ("_leaf", "_mirror", "_reduced")}
+        return {name: value for name, value in vars(self).items() if name not in DTensor.__annotations__}
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(

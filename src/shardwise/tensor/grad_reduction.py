@@ -2,28 +2,40 @@
 
 Autograd accumulates into the shard's `.grad`, which therefore holds only what has not been summed yet. What has been
 summed rests in `Leaf.grad`. Keeping the two apart is what stops accumulation from summing anything twice.
+
+The replicas must be summing the same leaves. A transport that compares calls is told which they are in the call's note.
+On any other, a few numbers that tell the same are summed with the gradients.
 """
 
 import contextlib
 import itertools
 import operator
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise import collectives
-from shardwise._torch.tensors import after_backward, current_backward
+from shardwise._torch.tensors import after_backward, bump_versions, current_backward
+from shardwise.collectives.operands import buckets, dense, listed
+from shardwise.errors import CollectiveError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.gradients import gradient_layout, inner_gradient
 from shardwise.tensor.layout import Layout
+from shardwise.transport.group import Group
 
 _BUCKET_MB = 64  # bounds the staging memory of transports that need one flat buffer
 _OWNER = "_shardwise_leaf"  # on a gradient's storage: the serial of the leaf that may write to it
 _serials = itertools.count()
 _serial_of = operator.attrgetter("serial")
+_SAME_PARAMETERS = (
+    "Backward must reach the same parameters on every rank. If the model chooses layers by a random generator of its "
+    "own, seed that alike on all ranks."
+)
 
 
 class Leaf:
@@ -34,9 +46,17 @@ class Leaf:
         self.axes = layout.replicated
         self.serial = next(_serials)  # ranks make their leaves in one order, but may reach them in different ones
         self.total: Tensor | None = None  # the summed gradient, or only its shard until somebody asks for it
-        self.held = False
+        self.held = False  # by `deferred`
+        self.union = False  # whether the replicas may differ in whether they reach it
+        self.postponed = False  # whether its hooks wait even longer than `deferred` does
+        self.expected = False  # whether any replica reached it in the last step that was tallied
         self.queue: _Queue = layout.mesh._world.state.setdefault(_Queue, _Queue())
-        self.hooks: OrderedDict[int, Callable[[], None]] = OrderedDict()
+        self.queue.made[layout.mesh] += 1
+        self.name = f"leaf {self.queue.made[layout.mesh]}"  # the same on all ranks
+        self.gradient_hooks: dict[int, Callable[[Any], Any]] = OrderedDict()
+        self.hooks: dict[int, Callable[[Any], None]] = OrderedDict()  # post-accumulate ones
+        self.owner: Any = None  # the DTensor, once a hook needs it
+        self.intercepts = False  # whether the shard has a hook that runs `gradient_hooks`
 
     @property
     def grad(self) -> DTensor | None:
@@ -59,8 +79,17 @@ class Leaf:
             _reduce_gradients({self: shard})
         else:
             self.queue.add(self, shard)
+        self.run_hooks()
+
+    def hooked(self, grad: Any) -> Any:
+        """What the gradient hooks make of a true gradient. They may keep what they see, so the result is a copy."""
+        for hook in list(self.gradient_hooks.values()):
+            grad = grad if (changed := hook(grad)) is None else changed
+        return grad.clone()
+
+    def run_hooks(self) -> None:
         for hook in list(self.hooks.values()):
-            hook()
+            hook(self.owner)
 
     def add(self, grad: Tensor) -> None:
         if self.total is None:
@@ -80,6 +109,7 @@ class _Queue:
     def __init__(self) -> None:
         self.waiting: dict[Leaf, Tensor] = {}
         self.backward = -1
+        self.made: Counter[DeviceMesh] = Counter()
 
     def add(self, leaf: Leaf, shard: Tensor) -> None:
         self.waiting[leaf] = shard
@@ -113,39 +143,144 @@ def gradient_of(tensor: DTensor) -> DTensor | None:
 
 
 @contextlib.contextmanager
-def deferred(parameters: Iterable[DTensor]) -> Iterator[None]:
-    """Lets several backward passes accumulate on this rank, and sums the parameters' gradients once, at the end."""
-    shards = {leaf: each._local for each in parameters if (leaf := tracked(each)._leaf) is not None and not leaf.held}
-    for leaf in shards:
-        leaf.held = True
+def deferred(parameters: Iterable[DTensor], union: bool = False) -> Iterator[None]:
+    """Lets several backward passes accumulate on this rank, and sums the parameters' gradients once, at the end.
+
+    With `union`, the replicas may reach different parameters: one that missed a parameter adds zeros to it.
+    """
+    free = [each for each in parameters if (leaf := tracked(each)._leaf) is not None and not leaf.held]
+    shards = {each._leaf: each._local for each in free}
+    with as_one_backward(each for each in free if each._leaf.gradient_hooks or each._leaf.hooks):
+        for leaf in shards:
+            leaf.held, leaf.union = True, union
+        try:
+            yield
+        finally:
+            for leaf in shards:
+                leaf.held = leaf.union = False
+        for (mesh, axes, _), kind in _kinds(shards).items():
+            if axes and not next(iter(kind)).layout.outside and (union or not mesh._group(axes).compares_calls):
+                _reduce_with_tally(kind, mesh._group(axes), union)
+            else:
+                _reduce_gradients(kind)
+
+
+@contextlib.contextmanager
+def as_one_backward(parameters: Iterable[DTensor]) -> Iterator[None]:
+    """Meanwhile `.grad` holds only what is new, and no hook runs. A failure restores the earlier gradients.
+
+    At the end the gradient hooks see what is new, the earlier gradients are added, and the post-accumulate hooks run.
+    """
+    free = [each for each in parameters if (leaf := tracked(each)._leaf) is not None and not leaf.postponed]
+    earlier = [gradient_of(each) for each in free]
+    for each in free:
+        each._leaf.postponed, each._leaf.total, each._local.grad = True, None, None
     try:
         yield
+        reached = [each for each in reversed(free) if each._leaf.total is not None]
+        with torch.no_grad():
+            for each in reached:
+                if each._leaf.gradient_hooks:
+                    each.grad = each._leaf.hooked(each.grad)
+    except BaseException:
+        for each, gradient in zip(free, earlier, strict=True):
+            each.grad, each._leaf.expected = gradient, False  # the ranks may have got unequally far
+        raise
     finally:
-        for leaf in shards:
-            leaf.held = False
-    reached = [leaf for leaf, shard in shards.items() if shard.grad is not None]
-    _reduce_gradients(shards)
-    for hook in [hook for leaf in reached for hook in leaf.hooks.values()]:
-        hook()
+        for each in free:
+            each._leaf.postponed = False
+    with torch.no_grad():
+        for each, gradient in zip(free, earlier, strict=True):
+            if gradient is not None:
+                each.grad = gradient if each.grad is None else gradient.add_(each.grad)
+        for each in reached:
+            each._leaf.run_hooks()
+
+
+def _kinds(shards: dict[Leaf, Tensor]) -> dict[tuple[Any, ...], dict[Leaf, Tensor]]:
+    kinds: dict[tuple[Any, ...], dict[Leaf, Tensor]] = {}
+    for leaf in sorted(shards, key=_serial_of):
+        kinds.setdefault((leaf.layout.mesh, leaf.axes, shards[leaf].device), {})[leaf] = shards[leaf]
+    return kinds
+
+
+def _taken(shards: dict[Leaf, Tensor]) -> dict[Leaf, Tensor]:
+    grads = {leaf: grad for leaf, shard in shards.items() if (grad := shard.grad) is not None}
+    for leaf in grads:
+        shards[leaf].grad = None
+    return grads
 
 
 def _reduce_gradients(shards: dict[Leaf, Tensor]) -> None:
-    kinds: dict[tuple, dict[Leaf, Tensor]] = {}
-    for leaf in sorted(shards, key=_serial_of):
-        grad, shards[leaf].grad = shards[leaf].grad, None
-        if grad is not None:
-            kinds.setdefault((leaf.layout.mesh, leaf.axes, grad.device), {})[leaf] = grad
-    for (mesh, axes, _), grads in kinds.items():
-        for leaf, grad in zip(grads, _summed(list(grads.values()), mesh, axes), strict=True):
+    for (mesh, axes, device), grads in _kinds(_taken(shards)).items():
+        summed = list(grads.values())
+        if axes and device.type != "meta":
+            summed = _summed(summed, [leaf.name for leaf in grads], mesh._group(axes))
+        for leaf, grad in zip(grads, summed, strict=True):
             leaf.add(grad)
 
 
-def _summed(grads: list[Tensor], mesh: DeviceMesh, axes: tuple[int, ...]) -> list[Tensor]:
-    if not axes or grads[0].is_meta:
+def _summed(grads: list[Tensor], names: list[str], group: Group) -> list[Tensor]:
+    differentiable = any(grad.requires_grad for grad in grads)
+    if group.compares_calls and not differentiable:
+        _all_reduce(grads, group, f"gradients {zlib.crc32(repr(names).encode()):08x}, the first of {names[0]}")
         return grads
-    group = mesh._group(axes)
-    if len(grads) == 1 and not grads[0].requires_grad:
-        return [collectives.all_reduce(grads[0], group=group, out=grads[0])]
-    in_place = not any(grad.requires_grad for grad in grads)
-    with torch.set_grad_enabled(not in_place):
-        return collectives.all_reduce(grads, group=group, out=grads if in_place else None, bucket_mb=_BUCKET_MB)
+    own = stamp(names, grads[0].device)
+    total = own.clone()
+    _all_reduce([total] if differentiable else [*grads, total], group)
+    check_stamps(total, own, group)
+    if not differentiable:
+        return grads
+    with torch.enable_grad():
+        return collectives.all_reduce(grads, group=group, bucket_mb=_BUCKET_MB)
+
+
+def stamp(names: Sequence[Any], device: torch.device) -> Tensor:
+    """A hash and its square. Their sums over some ranks are multiples of them only if all have the same hash."""
+    code = zlib.crc32(repr(names).encode()) >> 8
+    return torch.tensor([code, code * code], dtype=torch.int64, device=device)
+
+
+def check_stamps(total: Tensor, own: Tensor, group: Group) -> None:
+    if not torch.equal(total, own * group.size):
+        raise CollectiveError(f"Ranks {list(group.ranks)} have gradients of different parameters. {_SAME_PARAMETERS}")
+
+
+def _reduce_with_tally(shards: dict[Leaf, Tensor], group: Group, union: bool) -> None:
+    """Sums the leaves that the last step reached, with a count of who reached each leaf now, and then any others.
+
+    So the replicas make the same calls whatever they reached, and only one if that is what they reached before.
+    """
+    grads = _taken(shards)
+
+    def filled(leaves: Iterable[Leaf]) -> list[Tensor]:
+        grads.update({leaf: torch.zeros_like(shards[leaf]) for leaf in leaves if leaf not in grads})
+        return [grads[leaf] for leaf in leaves]
+
+    device = next(iter(shards.values())).device
+    tally = torch.tensor([leaf in grads for leaf in shards], dtype=torch.int32, device=device)
+    _all_reduce([*filled([leaf for leaf in shards if leaf.expected]), tally], group)
+    counts = dict(zip(shards, tally.tolist(), strict=True))
+    if not union and (odd := next((leaf for leaf, count in counts.items() if 0 < count < group.size), None)):
+        raise CollectiveError(
+            f"Only {counts[odd]} of the ranks {list(group.ranks)} have a gradient of {odd.name}. {_SAME_PARAMETERS}"
+        )
+    _all_reduce(filled([leaf for leaf, count in counts.items() if count and not leaf.expected]), group)
+    for leaf, count in counts.items():
+        leaf.expected = count > 0
+        if count:
+            leaf.add(grads[leaf])
+
+
+def _all_reduce(tensors: list[Tensor], group: Group, note: str | None = None) -> None:
+    sent = [dense(tensor) for tensor in listed(tensors)]
+    try:
+        for bucket in buckets([tensor.nbytes for tensor in sent], _BUCKET_MB):
+            group.all_reduce(sent[bucket], sent[bucket], note=note)
+    except CollectiveError as error:
+        error.add_note(f"This was the sum of the replicas' gradients. {_SAME_PARAMETERS}")
+        raise
+    bump_versions(tensors)
+    for tensor, summed in zip(tensors, sent, strict=True):
+        if summed is not tensor:
+            tensor.copy_(summed)

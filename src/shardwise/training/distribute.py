@@ -6,15 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch.modules import become, hook_tables
 from shardwise.errors import ShardwiseError
 from shardwise.pipelining.pipe import Pipe
-from shardwise.tensor.dtensor import wrap
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.tensor.grad_reduction import tracked
 from shardwise.tensor.layout import Layout
+from shardwise.tensor.operands import moved
 from shardwise.tensor.placements import Placement, to_layout
 from shardwise.tensor.redistribute import move
-from shardwise.training.optimizer_hooks import REPLACED, watch_optimizers
+from shardwise.tensor.rules.autograd import intercept_gradient
+from shardwise.training.optimizer_hooks import ELSEWHERE, REPLACED, note_new_parameters, watch_optimizers
 from shardwise.training.pretrained.load import Reader
 from shardwise.training.state import State, TensorInfo
+
+_PLACED = "_shardwise_placed"  # on a parameter: its own id, which a copy does not share
+_HOOKS = "_shardwise_hooks"  # on a parameter that is whole for a while: the tables of its hooks
 
 
 @torch.no_grad()
@@ -23,39 +30,107 @@ def distribute_weights(
     placements: Mapping[str, Sequence[Placement]],
     read: Reader | None,
     stage_is_running: Callable[[], bool],
+    sources: Mapping[str, int] | None = None,
 ) -> None:
-    """What is not read is the first rank's, so that replicas start equal however the ranks were seeded."""
+    """What is not read is the first rank's, so that replicas start equal however the ranks were seeded.
+
+    For a model that has changed, `sources` names the tensors to be placed, each with the rank whose values count.
+    """
     watch_optimizers()
     incomplete: dict[nn.Module, str] = {}
     for info in state.infos:
-        old = getattr(*info.slots[0])
-        attributes = {name: value for name, value in vars(old).items() if name != REPLACED}
-        if info.is_parameter and not isinstance(state.model, Pipe):  # a Pipe's still belong to the traced module
-            vars(old)[REPLACED] = info.names[0]
-        layout = to_layout(state.compute_mesh, info.shape, placements[info.names[0]]) if info.is_parameter else None
-        whole = _first_ranks(state, info, old) if read is None or read.keeps(info) else None
+        old, name = getattr(*info.slots[0]), info.names[0]
+        layout = to_layout(state.compute_mesh, info.shape, placements[name]) if info.is_parameter else None
+        source = 0 if sources is None else sources.get(name)
+        is_sent = source is not None and (read is None or read.keeps(info))
+        whole = _from_rank(state, info, old, source or 0) if is_sent else None
         if not info.held:
             _stand_in(info, state.device)
+            _retire(state, info, old)
             incomplete |= {module: name for (module, _), name in zip(info.slots, info.names, strict=True)}
             continue
-        if whole is None:
-            assert read is not None
-            new = read(info, layout).to(state.device)
-        else:
+        if whole is not None:
             new = _shard(whole, layout)
+        elif read is not None:
+            new = read(info, layout).to(state.device)
+        elif layout is not None and not is_placed(old):  # it was computed from sharded weights, or copied
+            new = moved(old.detach(), layout)._local.clone(memory_format=torch.contiguous_format)
+        else:
+            continue
         if layout is not None:
-            new = nn.Parameter(wrap(new, layout), requires_grad=old.requires_grad)
-            vars(new).update(attributes)
+            gradient = None if sources is None else old.grad
+            new = _parameter(old, wrap(new, layout), name, in_place=not isinstance(state.model, Pipe))
+            new.grad = gradient
         for module, attribute in info.slots:
             setattr(module, attribute, new)
     incomplete.pop(state.model, None)  # calling the whole model is always right
     for module, name in incomplete.items():
         module.register_forward_pre_hook(_guard(name, stage_is_running))
+    note_new_parameters()
 
 
-def _first_ranks(state: State, info: TensorInfo, tensor: Tensor) -> Tensor:
-    whole = tensor.detach().to(state.device, copy=True, memory_format=torch.contiguous_format)
-    state.everyone.broadcast([whole], 0, note=info.names[0])
+def is_placed(parameter: Tensor) -> bool:
+    return vars(parameter).get(_PLACED) == id(parameter)
+
+
+def make_plain(info: TensorInfo, whole: Tensor, requires_grad: bool) -> None:
+    """The reverse of placing a parameter, on any rank."""
+    plain, old = nn.Parameter(whole, requires_grad), info.tensor
+    if old is not None:
+        vars(plain).update(_attributes(old) | {_HOOKS: _hooks(old)})
+        become(old, plain)
+    for module, attribute in info.slots:
+        setattr(module, attribute, plain if old is None else old)
+
+
+def _parameter(old: Tensor, value: DTensor, name: str, in_place: bool) -> Any:
+    """`old` itself becomes the sharded parameter, unless it also belongs to the module that a Pipe was traced from."""
+    attributes, (gradient_hooks, hooks), trains = _attributes(old), _hooks(old), old.requires_grad
+    new: Any = nn.Parameter(value, requires_grad=value.is_floating_point() or value.is_complex())
+    vars(new).update(attributes)
+    if in_place:
+        become(old, new)
+        new = old
+    else:
+        vars(old)[REPLACED] = name
+    vars(new)[_PLACED] = id(new)
+    # A frozen one gets its Leaf now too, since the ranks may unfreeze theirs in different orders.
+    if (leaf := tracked(new)._leaf) is not None:
+        leaf.name = name
+        if gradient_hooks:
+            leaf.gradient_hooks = gradient_hooks
+            intercept_gradient(new)
+        if hooks:
+            leaf.hooks, leaf.owner = hooks, new
+    return new.requires_grad_(trains)
+
+
+def _attributes(parameter: Tensor) -> dict[str, Any]:
+    found = parameter._attributes() if isinstance(parameter, DTensor) else vars(parameter)
+    return {name: value for name, value in found.items() if name not in (REPLACED, ELSEWHERE, _PLACED, _HOOKS)}
+
+
+def _hooks(parameter: Tensor) -> tuple[Any, Any]:
+    if not isinstance(parameter, DTensor):
+        return vars(parameter).get(_HOOKS) or hook_tables(parameter)
+    return (None, None) if parameter._leaf is None else (parameter._leaf.gradient_hooks, parameter._leaf.hooks)
+
+
+def _retire(state: State, info: TensorInfo, old: Tensor) -> None:
+    """Other references to another stage's parameter, as in an optimizer, get a stand-in and not stale values."""
+    if not isinstance(state.model, Pipe):
+        become(old, getattr(*info.slots[0]))
+        for module, attribute in info.slots:
+            vars(module)[attribute] = old
+        vars(old)[ELSEWHERE] = True
+
+
+def _from_rank(state: State, info: TensorInfo, tensor: Tensor, source: int) -> Tensor:
+    if state.everyone.index == source:
+        whole = tensor.detach().to(state.device, copy=True, memory_format=torch.contiguous_format)
+    else:
+        whole = torch.empty(info.shape, dtype=info.dtype, device=state.device)
+    state.everyone.broadcast([whole], source, note=info.names[0])
     return whole
 
 

@@ -1,20 +1,21 @@
 """The gradient norm of a whole model, with every element counted once."""
 
 import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from shardwise import collectives
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.grad_reduction import as_one_backward
 from shardwise.tensor.layout import Layout
 from shardwise.training.state import State
 
 
 @torch.no_grad()
-def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0) -> Tensor:
+def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False) -> Tensor:
     """Scales the gradients so that the whole model's norm is at most `max_norm`, and gives the norm before that."""
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
@@ -26,12 +27,18 @@ def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0) -> Ten
             shards.append(gradient._local)
             if info.holders[0] == state.pipeline.index and takes_turn(gradient._layout, turn):
                 counted.append(gradient._local)
+        elif gradient is not None and not isinstance(gradient, DTensor):  # of a model round the one on the mesh
+            shards.append(gradient)
+            if info.holders[0] == state.pipeline.index and state.compute.index == 0:
+                counted.append(gradient)
     total = torch.nn.utils.get_total_norm(counted, norm_type).to(state.device, torch.float64)
     if math.isinf(norm_type):
         state.everyone.all_reduce([total], [total], "max")
     else:
         state.everyone.all_reduce([total.pow_(norm_type)], [total])
         total.pow_(1 / norm_type)
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(f"The gradients' norm is non-finite ({total.item()}), so they cannot be clipped.")
     factor = max_norm / (total.item() + 1e-6)  # as in torch.nn.utils.clip_grad_norm_
     if not factor >= 1:
         for shard in shards:
@@ -68,21 +75,6 @@ def sum_tied(state: State, reached: Collection[str]) -> None:
         collectives.all_reduce(gradients, group=[state.pipeline.ranks[place] for place in holders], out=gradients)
 
 
-@contextmanager
-def earlier_gradients_aside(state: State) -> Iterator[None]:
-    """Meanwhile `.grad` holds only this step's, so that summing or rescaling it leaves earlier steps' alone."""
-    parameters = [parameter for _, parameter in state.parameters()]
-    earlier = [parameter.grad for parameter in parameters]
-    for parameter, gradient in zip(parameters, earlier, strict=True):
-        if gradient is not None:
-            parameter.grad = None
-    try:
-        yield
-    except BaseException:
-        for parameter, gradient in zip(parameters, earlier, strict=True):
-            parameter.grad = gradient
-        raise
-    with torch.no_grad():
-        for parameter, gradient in zip(parameters, earlier, strict=True):
-            if gradient is not None:
-                parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
+def earlier_gradients_aside(state: State) -> AbstractContextManager[None]:
+    """Meanwhile `.grad` holds only this step's. The parameters' hooks run at the end, unless the step fails."""
+    return as_one_backward(parameter for _, parameter in state.parameters())

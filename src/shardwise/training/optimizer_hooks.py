@@ -1,4 +1,4 @@
-"""Watches the steps of PyTorch's optimizers: it refuses one that would train nothing, and speeds up Adam on the CPU."""
+"""Watches the steps of PyTorch's optimizers: it looks after one that was made early, and speeds up Adam on the CPU."""
 
 import functools
 from typing import Any
@@ -9,16 +9,44 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from shardwise.tensor.dtensor import DTensor
 
-REPLACED = "_shardwise_replaced"  # on a parameter that parallelize has replaced: its name
+REPLACED = "_shardwise_replaced"  # on a traced module's parameter that its Pipe no longer shares: its name
+ELSEWHERE = "_shardwise_elsewhere"  # on what was a parameter, and now stands in for another stage's
+_SEEN = "_shardwise_seen"  # on an optimizer: the value of `_placings` when its state was last looked at
 _FUSING = "_shardwise_fusing"  # on an optimizer: the groups that are fused by our choice, for the running step
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_placings = 0
 
 
 @functools.cache
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_refuse_replaced)
+    register_optimizer_step_pre_hook(shard_early_state)
     register_optimizer_step_pre_hook(_fuse)
     register_optimizer_step_post_hook(_unfuse)
+
+
+def note_new_parameters() -> None:
+    global _placings
+    _placings += 1
+
+
+def held_parameters(group: dict[str, Any]) -> list[Any]:
+    """An optimizer that was made before its parameters were placed also lists those of other stages."""
+    return [parameter for parameter in group["params"] if ELSEWHERE not in vars(parameter)]
+
+
+def shard_early_state(optimizer: Optimizer, *_: Any) -> None:
+    """State that an optimizer made while a parameter was still plain is sharded as the parameter now is."""
+    if vars(optimizer).get(_SEEN) == _placings:
+        return
+    vars(optimizer)[_SEEN] = _placings
+    for parameter, state in list(optimizer.state.items()):
+        if isinstance(parameter, torch.Tensor) and ELSEWHERE in vars(parameter):
+            del optimizer.state[parameter]
+        elif isinstance(parameter, DTensor) and parameter.ndim:
+            for key, value in state.items():
+                if type(value) is torch.Tensor and value.shape == parameter.shape:
+                    state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _refuse_replaced(optimizer: Optimizer, *_: Any) -> None:
@@ -27,7 +55,7 @@ def _refuse_replaced(optimizer: Optimizer, *_: Any) -> None:
     name = vars(parameters[0]).get(REPLACED) if parameters else None
     if name is not None and all(parameter.grad is None for parameter in parameters):
         raise ValueError(
-            f"This optimizer holds {name} as it was before sw.parallelize, which made new parameters. "
+            f"This optimizer holds {name} of the traced module, but sw.parallelize gave the Pipe new parameters. "
             "Make the optimizer after that call."
         )
 
@@ -38,7 +66,8 @@ def _fuse(optimizer: Optimizer, *_: Any) -> None:
         return
     _unfuse(optimizer)  # the last step may have raised
     for group in optimizer.param_groups:
-        if _leaves_choice_open(group) and all(_fits(each, optimizer.state.get(each, {})) for each in group["params"]):
+        fitting = (_fits(each, optimizer.state.get(each, {})) for each in held_parameters(group))
+        if _leaves_choice_open(group) and all(fitting):
             if _FUSING not in vars(optimizer):  # so that no saved state holds our choice, even in mid-step
                 optimizer.register_state_dict_pre_hook(_unfuse)
             vars(optimizer).setdefault(_FUSING, []).append(group)

@@ -16,15 +16,20 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.placements import Placement
 from shardwise.training import mixed_precision
 from shardwise.training.activation_checkpointing import recomputed
+from shardwise.training.direct_calls import forward_of, serve_direct_calls
 from shardwise.training.distribute import distribute_weights
 from shardwise.training.fsdp.hooks import GatheredWeights
 from shardwise.training.gradients import clip_grad_norm
+from shardwise.training.live import LiveModel
+from shardwise.training.models import huggingface
+from shardwise.training.outer_models import watch_wrappers
 from shardwise.training.pipeline.stages import stages_for
 from shardwise.training.plan import Options, ParallelPlan, make_plan
 from shardwise.training.pretrained import load, save
 from shardwise.training.rng import drawing_alike
 from shardwise.training.state import STATE_ATTRIBUTE, State, TensorInfo, tensor_infos
 from shardwise.training.step import Steps
+from shardwise.training.whole_model_tools import watch_tools
 
 
 def parallelize(
@@ -44,7 +49,7 @@ def parallelize(
 ) -> Any:
     """Spreads `model`, an nn.Module or a Pipe, over the axes dp, fsdp, tp, sp and pp of `mesh`, and returns it.
 
-    The model is changed in place. It gets new parameters under the old names, so make the optimizer afterwards. It also
+    The model is changed in place: its parameters become sharded tensors, and so do any that are added later. It also
     gets the methods `forward_backward`, `clip_grad_norm_`, `full_state_dict` and `save_pretrained`.
 
     Args:
@@ -68,39 +73,52 @@ def parallelize(
     # Planning does not communicate, so all ranks find a mistake alike. Nor has the model been changed yet, but to untie
     # what the weights give different values.
     chosen = make_plan(model, sizes, options, device)
-    _apply(chosen, _new_state(model, infos, mesh, chosen, device), read)
+    state = _new_state(model, infos, mesh, chosen, device)
+    live = LiveModel(state, chosen, options, _apply, read)
+    _add_methods(state, live)
+    watch_wrappers()
+    if state.pipeline.size > 1:
+        watch_tools(state)
     return model
 
 
-def _apply(plan: ParallelPlan, state: State, read: load.Reader | None) -> None:
+def _apply(plan: ParallelPlan, state: State, read: load.Reader | None, sources: Mapping[str, int] | None) -> Steps:
+    """It runs again whenever the model has changed."""
     model = state.model
     stages = stages_for(state, plan.split, plan.schedule)
-    vars(model)[STATE_ATTRIBUTE] = state
-    distribute_weights(state, plan.placements, read, lambda: stages.running)
+    distribute_weights(state, plan.placements, read, lambda: stages.running, sources)
     weights = GatheredWeights(state, plan.cast, plan.compute_dtype)
     if isinstance(model, Pipe):
         _wrap_stages(model, plan, state, weights)
     else:
         _wrap_modules(plan, state, weights)
-    steps = Steps(state, plan, stages, weights)
-    vars(model).update(
-        forward=functools.wraps(model.forward)(functools.partial(steps.forward)),
-        forward_backward=steps.forward_backward,
-        clip_grad_norm_=functools.partial(clip_grad_norm, state),
-        full_state_dict=functools.partial(save.full_state_dict, state),
-        save_pretrained=functools.partial(save.save_pretrained, state),
-    )
+    return Steps(state, plan, stages, weights)
+
+
+def _add_methods(state: State, live: LiveModel) -> None:
+    model = state.model
+    methods = {
+        STATE_ATTRIBUTE: state,
+        "forward": functools.wraps(model.forward)(functools.partial(live.step, "forward")),
+        "forward_backward": live.method("forward_backward"),
+        "clip_grad_norm_": live.refreshing(functools.partial(clip_grad_norm, state)),
+        "full_state_dict": functools.partial(save.full_state_dict, state),
+        "save_pretrained": functools.partial(save.save_pretrained, state),
+    }
     if inspect.ismethod(generate := getattr(model, "generate", None)):  # all ranks must sample the same tokens
-        vars(model)["generate"] = drawing_alike(state.everyone, state.device)(generate)
+        methods["generate"] = drawing_alike(state.everyone, state.device)(generate)
+    if inspect.ismethod(resize := getattr(model, huggingface.RESIZE, None)):
+        methods[huggingface.RESIZE] = live.with_whole(functools.partial(huggingface.resized_layers, model), resize)
+    live.add(methods)
 
 
 def _wrap_modules(plan: ParallelPlan, state: State, weights: GatheredWeights) -> None:
     for name in plan.wrappers:
         module = state.model.get_submodule(name)
         buffers = [(member, key) for member in module.modules() for key in member._buffers]
-        forward = _wrapped(module.forward, name, list(module.parameters()), buffers, plan, state, weights)
-        if forward != module.forward:  # it may have no weights on this rank
-            vars(module)["forward"] = functools.wraps(module.forward)(forward)
+        forward = forward_of(module, state)
+        forward.call = _wrapped(forward.own, name, list(module.parameters()), buffers, plan, state, weights)
+    serve_direct_calls(state, plan)
 
 
 def _wrap_stages(pipe: Pipe, plan: ParallelPlan, state: State, weights: GatheredWeights) -> None:
@@ -177,4 +195,5 @@ def _new_state(
         compute=compute,
         device=device,
         infos=infos,
+        last_stage=plan.schedule.rank_of(plan.schedule.stages - 1),
     )

@@ -11,7 +11,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,6 +49,7 @@ class Stored(NamedTuple):
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    descriptor: int | None = None  # of the open file, which can be read even after it has been deleted
 
     def read(self) -> Tensor:
         whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -69,7 +70,7 @@ class Stored(NamedTuple):
                 inner.read_into(out[place], box[1:])
             return
         direct = out.is_cpu and out.is_contiguous() and (out.dtype, out.shape[1:]) == (self.dtype, self.shape[1:])
-        with open(self.path, "rb") as file:
+        with reopened(self.path, self.descriptor) as file:
             file.seek(self.offset + rows.start * row_bytes)
             for part in out.split(_READ_BYTES // row_bytes):
                 buffer = part if direct else torch.empty(len(part), *self.shape[1:], dtype=self.dtype, device="cpu")
@@ -79,10 +80,17 @@ class Stored(NamedTuple):
                     part.copy_(buffer[(slice(None), *box[1:])])
 
 
-def list_tensors(path: Path) -> dict[str, Stored]:
+def reopened(path: Path, descriptor: int | None) -> BinaryIO:
+    if descriptor is None:
+        return open(path, "rb")
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    return open(descriptor, "rb", closefd=False)
+
+
+def list_tensors(path: Path, descriptor: int | None = None) -> dict[str, Stored]:
     """What a file holds, from its header."""
     try:
-        with open(path, "rb") as file:
+        with reopened(path, descriptor) as file:
             size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(_LENGTH_BYTES), "little")
             if length > min(size, _LONGEST_HEADER):
                 raise ValueError("it has no header")
@@ -94,7 +102,7 @@ def list_tensors(path: Path) -> dict[str, Stored]:
                 dtype, shape = _DTYPES[fields["dtype"]], tuple(fields["shape"])
                 if stop - start != math.prod(shape) * dtype.itemsize or not _LENGTH_BYTES <= start <= stop <= size:
                     raise ValueError(f"{name} does not fit in it")
-                found[name] = Stored(path, start, dtype, shape)
+                found[name] = Stored(path, start, dtype, shape, descriptor)
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing.") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -1,11 +1,13 @@
 """What `parallelize` knows about a model that it has put on a mesh."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch.modules import without_wrappers
 from shardwise.mesh import DeviceMesh
 from shardwise.transport.group import Group
 
@@ -43,6 +45,9 @@ class State:
     compute: Group
     device: torch.device
     infos: list[TensorInfo]
+    last_stage: int = 0  # its place on the pp axis
+    busy: bool = False  # whether a call of the model, or of a part of it, is running
+    refresh: Callable[[], None] = lambda: None  # places what the model has gained since its last call
 
     def parameters(self) -> list[tuple[TensorInfo, Any]]:
         """The parameters that this rank holds, each a DTensor."""
@@ -64,7 +69,7 @@ def state_of(model: nn.Module) -> State:
 
 def tensor_infos(model: nn.Module) -> list[TensorInfo]:
     """The parameters and then the buffers of a whole model. Ties are found by identity."""
-    saved = model.state_dict(keep_vars=True).keys()
+    saved = set(map(without_wrappers, model.state_dict(keep_vars=True)))
     found: dict[int, TensorInfo] = {}
     for is_parameter, named in ((True, model.named_parameters), (False, model.named_buffers)):
         for name, tensor in named(remove_duplicate=False):
@@ -76,5 +81,5 @@ def tensor_infos(model: nn.Module) -> list[TensorInfo]:
             path, _, attribute = name.rpartition(".")
             info.names.append(name)
             info.slots.append((model.get_submodule(path), attribute))
-            info.saved |= name in saved
+            info.saved |= without_wrappers(name) in saved
     return list(found.values())

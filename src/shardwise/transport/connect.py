@@ -37,10 +37,11 @@ class ProcessFabric(Fabric):
         job.users += 1
 
     def _make_group(self, ranks: tuple[int, ...]) -> Group:
-        group = self._cpu_groups[ranks] = PlannedGroup(self, self.channel(ranks))
-        if not torch.cuda.is_available():
-            return group
-        return AnyDeviceGroup(group, self._nccl_maker(ranks), self._job.checks(ranks))
+        cpu = self._cpu_groups[ranks] = PlannedGroup(self, self.channel(ranks))
+        checks = self._job.checks(ranks)
+        group = AnyDeviceGroup(cpu, self._nccl_maker(ranks), checks) if torch.cuda.is_available() else cpu
+        group.compares_calls = checks
+        return group
 
     def channel(self, ranks: tuple[int, ...], epoch: int | None = None) -> Channel:
         """A new end of the channel that the group of `ranks` has in `epoch`, by default the present one."""

@@ -43,6 +43,8 @@ class Group(ABC):
     Each call appends one Event to every list in `fabric.logs`. A group of one only copies, and logs nothing.
     """
 
+    compares_calls = True
+
     def __init__(self, fabric: "Fabric", ranks: tuple[int, ...]) -> None:
         self.fabric = fabric
         self.ranks = ranks

@@ -61,16 +61,38 @@ def set_grad(func: Op, input: DTensor, value: Any) -> None:
 @rule("T.register_hook")
 def register_hook(func: Op, input: DTensor, hook: Callable[[Any], Any]) -> RemovableHandle:
     layout = input._layout
-    return input._local.register_hook(lambda grad: taken_gradient(hook(shown_gradient(grad, layout)), layout))
+    if tracked(input)._leaf is None or not input.requires_grad:
+        return input._local.register_hook(lambda grad: taken_gradient(hook(shown_gradient(grad, layout)), layout))
+    intercept_gradient(input)
+    return _registered(hook, input._leaf.gradient_hooks)
+
+
+def intercept_gradient(input: DTensor) -> None:
+    """Has autograd run a leaf's gradient hooks, except in a step, which runs them once on its whole gradient."""
+    leaf, layout = input._leaf, input._layout
+
+    def run(grad: Tensor | None) -> Any:
+        if grad is None or leaf.postponed or not leaf.gradient_hooks:
+            return None
+        return taken_gradient(leaf.hooked(shown_gradient(grad, layout)), layout)
+
+    if not leaf.intercepts:
+        leaf.intercepts = True
+        input._local.register_hook(run)
 
 
 @rule("T.register_post_accumulate_grad_hook")
 def register_leaf_hook(func: Op, input: DTensor, hook: Callable[[Any], None]) -> RemovableHandle:
     leaf = tracked(input)._leaf
-    if leaf is None:
+    if leaf is None or not input.requires_grad:
         raise RuntimeError("Such a hook can be set only on a leaf that requires a gradient.")
-    handle = RemovableHandle(leaf.hooks)
-    leaf.hooks[handle.id] = lambda: hook(input)
+    leaf.owner = input
+    return _registered(hook, leaf.hooks)
+
+
+def _registered(hook: Callable[[Any], Any], table: dict[int, Any]) -> RemovableHandle:
+    handle = RemovableHandle(table)
+    table[handle.id] = hook
     return handle
 
 
@@ -104,7 +126,15 @@ def gradients(func: Op, outputs: Any, inputs: Any, grad_outputs: Any = None, **k
         raise ValueError("is_grads_batched does not work on DTensors. Loop over the batch of gradients instead.")
     outputs, seeds = _seeded(outputs, grad_outputs)
     inputs = _listed(inputs)
-    found = func(outputs, list(map(_shard, inputs)), seeds, **kwargs)
+    # These gradients are no part of a step's, so their hooks do not wait for its end.
+    postponed = [leaf for each in inputs if (leaf := getattr(each, "_leaf", None)) is not None and leaf.postponed]
+    for leaf in postponed:
+        leaf.postponed = False
+    try:
+        found = func(outputs, list(map(_shard, inputs)), seeds, **kwargs)
+    finally:
+        for leaf in postponed:
+            leaf.postponed = True
     with torch.set_grad_enabled(bool(kwargs.get("create_graph"))):
         return tuple(
             finished(shown_gradient(grad, each._layout)) if isinstance(each, DTensor) and grad is not None else grad  # type: ignore[arg-type]

@@ -7,11 +7,13 @@ import hashlib
 import json
 import os
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from shardwise.errors import CheckpointError
+from shardwise.training.safetensors_files import reopened
 
 FORMAT = "shardwise-checkpoint"
 VERSION = 1
@@ -67,10 +69,29 @@ def check_size(folder: Path, file: dict[str, Any]) -> None:
         raise CheckpointError(f"{file['name']} is damaged: it has {size} bytes, not {file['bytes']}. {_REMEDY}")
 
 
-def check_contents(folder: Path, file: dict[str, Any]) -> None:
-    with open(folder / file["name"], "rb") as opened:
-        if hashlib.file_digest(opened, "sha256").hexdigest() != file["sha256"]:
+def check_contents(folder: Path, file: dict[str, Any], descriptor: int | None) -> None:
+    with reopened(folder / file["name"], descriptor) as opened:
+        if hashlib.file_digest(opened, "sha256").hexdigest() != file["sha256"]:  # type: ignore[arg-type]
             raise CheckpointError(f"{file['name']} is damaged: its checksum does not match. {_REMEDY}")
+
+
+def open_checkpoint(folder: Path, closing: contextlib.ExitStack) -> tuple[Manifest, dict[str, int]]:
+    """The manifest and its files' descriptors, which stay readable when a later save deletes the files."""
+    manifest = read_manifest(folder)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+    while True:
+        descriptors: dict[str, int] = {}
+        try:
+            for file in manifest["files"]:
+                check_size(folder, file)
+                if most < 0 or len(descriptors) < most:
+                    descriptors[file["name"]] = os.open(folder / file["name"], os.O_RDONLY)
+                    closing.callback(os.close, descriptors[file["name"]])
+            return manifest, descriptors
+        except (CheckpointError, FileNotFoundError):
+            replaced, manifest = manifest, read_manifest(folder)
+            if manifest["sha256"] == replaced["sha256"]:
+                raise
 
 
 def commit(folder: Path, contents: Manifest) -> None:

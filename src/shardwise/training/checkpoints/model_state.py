@@ -1,17 +1,22 @@
 """What one rank holds of a model, and how that goes into a checkpoint and comes out of one."""
 
+import contextlib
+import copy
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from shardwise._torch.modules import CHECKPOINT_WRAPPER, without_wrappers
 from shardwise.errors import CheckpointError
 from shardwise.runtime.world import current
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.checkpoints.manifest import Manifest
 from shardwise.training.checkpoints.shards import ReadPlan, WritePlan
 from shardwise.training.checkpoints.values import decode, encode
-from shardwise.training.state import STATE_ATTRIBUTE, TensorInfo, state_of, tensor_infos
+from shardwise.training.inventory import inventory, plain_inventory, states_in
+from shardwise.training.state import TensorInfo
 from shardwise.transport.group import Group
 
 
@@ -45,10 +50,12 @@ class ModelState(NamedTuple):
 
     def plan(self, manifest: Manifest, reads: ReadPlan) -> Callable[[], None]:
         """Plans the reads of the model's tensors, and gives what is left to do after them."""
-        keys, saved = manifest["model"], [info for info in self.infos if info.saved]
+        keys, extras = names_in(manifest["model"]), names_in(manifest["modules"])
+        lost = self._lost_buffers(manifest["model"])
+        saved = [info for info in self.infos if info.saved and info not in lost]
         modules = self._modules_with_state()
         _check_names([name for info in saved for name in info.names], keys, "")
-        _check_names(modules, manifest["modules"], "the extra state of the module ")
+        _check_names(modules, extras, "the extra state of the module ")
         for info in saved:
             if len({keys[name] for name in info.names}) > 1:
                 raise CheckpointError(
@@ -58,31 +65,63 @@ class ModelState(NamedTuple):
             if tensor is not None and tensor.is_meta:
                 raise ValueError(f"{info.names[0]} is on the meta device. Give the model memory, as with to_empty().")
             if tensor is not None:
-                reads.plan(keys[info.names[0]], tensor, info.names[0])
-        states = decode([manifest["modules"][name] for name in modules], reads.plan_new)
+                reads.plan_staged(keys[info.names[0]], tensor, info.names[0])
+        states = decode([extras[name] for name in modules], reads.plan_new)
 
         def finish() -> None:
             for module, state in zip(modules.values(), states, strict=True):
                 module.set_extra_state(state)
+            if lost:
+                warnings.warn(
+                    f"The checkpoint lacks {lost[0].names[0]}, since an earlier release did not save the buffers of "
+                    "blocks in a checkpoint_wrapper. Those keep their present values.",
+                    stacklevel=6,
+                )
 
         return finish
 
+    def extra_states_restorer(self) -> Callable[[], None]:
+        """Gives the function that puts the modules' extra states back as they are now."""
+        states = {module: copy.deepcopy(module.get_extra_state()) for module in self._modules_with_state().values()}
+
+        def restore() -> None:
+            for module, state in states.items():
+                with contextlib.suppress(Exception):  # the first failure is the one to report
+                    module.set_extra_state(state)
+
+        return restore
+
+    def _lost_buffers(self, stored: dict[str, str]) -> list[TensorInfo]:
+        """Those inside a checkpoint_wrapper, in a checkpoint that has the wrapper's names, as early ones do."""
+        blocks = {name.partition(CHECKPOINT_WRAPPER)[0] for name in stored if CHECKPOINT_WRAPPER in name}
+        blocks |= {""} if CHECKPOINT_WRAPPER in self.model._modules else set()  # this one left no trace
+        prefixes = tuple(block and f"{without_wrappers(block)}." for block in blocks)
+        found = names_in(stored).keys()
+        buffers = (info for info in self.infos if info.saved and not info.is_parameter)
+        return [info for info in buffers if info.names[0].startswith(prefixes) and found.isdisjoint(info.names)]
+
     def _modules_with_state(self) -> dict[str, nn.Module]:
-        modules = self.model.named_modules()
+        modules = ((without_wrappers(name), each) for name, each in self.model.named_modules())
         return {name: each for name, each in modules if type(each).get_extra_state is not nn.Module.get_extra_state}
 
 
 def model_state_of(model: nn.Module) -> ModelState:
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}. The folder comes first.")
-    if STATE_ATTRIBUTE in vars(model):
-        state = state_of(model)
+    if (state := inventory(model)) is not None:
         return ModelState(model, state.everyone, state.infos, state.pipeline.index, state.compute.index == 0)
-    infos = tensor_infos(model)
+    if any(state.pipeline.size > 1 for state in states_in(model)):
+        raise ValueError("This module holds models whose pipelines have different ranks. Pass each of them alone.")
+    infos = plain_inventory(model)
     if not any(isinstance(info.tensor, DTensor) for info in infos):
         return ModelState(model, None, infos)
     everyone = current().everyone  # the model was sharded by hand
     return ModelState(model, everyone, infos, leads=everyone.index == 0)
+
+
+def names_in(table: dict[str, Any]) -> dict[str, Any]:
+    """A table of the manifest by today's names. Early checkpoints have wrappers' names in theirs."""
+    return {without_wrappers(name): value for name, value in table.items()}
 
 
 def _check_names(wanted: Iterable[str], saved: dict[str, Any], kind: str) -> None:

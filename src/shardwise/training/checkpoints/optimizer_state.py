@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 
 from shardwise.errors import CheckpointError
 from shardwise.training.checkpoints.manifest import Manifest
-from shardwise.training.checkpoints.model_state import ModelState
+from shardwise.training.checkpoints.model_state import ModelState, names_in
 from shardwise.training.checkpoints.shards import ReadPlan, WritePlan
 from shardwise.training.checkpoints.values import decode, encode, scalar
+from shardwise.training.optimizer_hooks import held_parameters, shard_early_state
 from shardwise.training.state import TensorInfo
 
 Optimizers = Optimizer | Sequence[Optimizer | None] | None
@@ -34,6 +35,7 @@ def listed(optimizers: Optimizers) -> list[Optimizer | None]:
 def store_optimizer(optimizer: Optimizer, number: int, model: ModelState, writes: WritePlan) -> Manifest:
     """Adds this stage's state to `writes`, and gives its part of the optimizer's record."""
     groups, states = [], {}
+    shard_early_state(optimizer)
     for index, (group, members) in enumerate(zip(optimizer.param_groups, _members(optimizer, model), strict=True)):
         owned = {info.names[0]: parameter for info, parameter in members if model.owns(info)}
         settings = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
@@ -70,9 +72,11 @@ def plan_optimizer(
             "Pass the same kind, or none to load the weights alone."
         )
 
+    keys = names_in(manifest["model"])
+
     def saved_name(info: TensorInfo) -> str:
         """Of a tied parameter's names, the one that came first in the saved model."""
-        return manifest["model"][info.names[0]].removeprefix("model/")
+        return keys[info.names[0]].removeprefix("model/")
 
     saved_groups = {name: group for group in saved["groups"] for name in group["parameters"]}
     states, settings = {}, []
@@ -105,13 +109,13 @@ def plan_optimizer(
 def _members(optimizer: Optimizer, model: ModelState) -> list[list[tuple[TensorInfo, Tensor]]]:
     infos = {id(info.tensor): info for info in model.infos if info.held and info.is_parameter}
     for group in optimizer.param_groups:
-        for parameter in group["params"]:
+        for parameter in held_parameters(group):
             if id(parameter) not in infos:
                 raise ValueError(
                     f"The optimizer has a parameter of shape {list(parameter.shape)} that is not the model's. "
-                    "Make it from model.parameters(), after sw.parallelize."
+                    "Make it from the model's present parameters."
                 )
-    return [[(infos[id(each)], each) for each in group["params"]] for group in optimizer.param_groups]
+    return [[(infos[id(each)], each) for each in held_parameters(group)] for group in optimizer.param_groups]
 
 
 def _settings(sources: dict[str, Manifest], at_same_index: list[Manifest]) -> dict[str, Any]:

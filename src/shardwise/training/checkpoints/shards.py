@@ -1,7 +1,7 @@
 """Resharding: a tensor is stored as boxes, each written by one rank, and a shard is read from those that overlap it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import CheckpointError
-from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import Box
 from shardwise.tensor.operands import finished
 from shardwise.training.checkpoints.manifest import Manifest
@@ -69,9 +69,11 @@ def merged_records(ranks: Iterable[dict[str, Any]]) -> dict[str, Any]:
 
 
 class ReadPlan:
-    """Plans the reads that fill tensors, and then makes them. Planning finds all that is wrong, and changes nothing."""
+    """Plans the reads that fill tensors, and then makes them. No tensor that is in use changes before `swap`."""
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, descriptors: Mapping[str, int]) -> None:
+        self._descriptors, self._swaps = descriptors, 0
+        self._staged: list[tuple[Tensor, Tensor]] = []
         self._paths = [folder / file["name"] for file in manifest["files"]]
         self._records = manifest["tensors"]
         self._headers: dict[int, dict[str, Stored]] = {}
@@ -106,6 +108,15 @@ class ReadPlan:
                 raise CheckpointError(f"the manifest is damaged: its boxes do not cover {name} exactly once.")
         return target
 
+    def plan_staged(self, key: str, target: Tensor, name: str) -> None:
+        """As `plan`, for a tensor that is in use."""
+        if isinstance(target, DTensor) and target._layout.outside:
+            self.plan(key, target, name)
+            return
+        staged = torch.empty_like(_local(target), device="cpu")
+        self.plan(key, wrap(staged, target._layout) if isinstance(target, DTensor) else staged, name)
+        self._staged.append((_local(target), staged))
+
     def plan_new(self, key: str) -> Tensor:
         """A plain CPU tensor that will hold the stored one."""
         return self.plan(key, torch.empty_like(self.like(key), device="cpu"), key)
@@ -113,11 +124,18 @@ class ReadPlan:
     def read(self) -> None:
         for stored, out, box in sorted(self._reads, key=lambda read: read[0][:2]):
             stored.read_into(out, box)
-            torch.autograd.graph.increment_version(out)  # which a read straight into its memory would not do
+
+    def swap(self) -> None:
+        """Exchanges the values of the tensors in use with what was read for them. Calling it again undoes that."""
+        for target, staged in self._staged if self._swaps % 2 == 0 else reversed(self._staged):  # they may overlap
+            old = target.clone()
+            target.copy_(staged)
+            staged.copy_(old)
+        self._swaps += 1
 
     def _stored(self, file: int, name: str, like: Tensor) -> Stored:
         if file not in self._headers:
-            self._headers[file] = list_tensors(self._paths[file])
+            self._headers[file] = list_tensors(self._paths[file], self._descriptors.get(self._paths[file].name))
         stored = self._headers[file].get(name)
         if stored is None or (stored.dtype, stored.shape) != (like.dtype, like.shape):
             raise CheckpointError(f"{self._paths[file].name} does not hold {name} as the manifest describes it.")

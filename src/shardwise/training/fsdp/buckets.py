@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.tensors import after_backward
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.grad_reduction import check_stamps, stamp
 from shardwise.tensor.placements import Placement, Replicate, Shard
 from shardwise.tensor.redistribute import move
 from shardwise.tensor.sharding import blocks_of, chunk_sizes
@@ -130,6 +132,8 @@ class Bucket:
         """The shards' gradients, summed in their own dtype. A weight that was not used has none, on every rank."""
         results: list[Tensor | None] = []
         reached, sent, received = [], [], []
+        if self._sharded and self.weights[places[0]].parameter._leaf.union:
+            gradients = self._with_union(places, gradients)
         for place, gradient in zip(places, gradients, strict=True):
             weight = self.weights[place]
             shard = weight.parameter._local
@@ -145,8 +149,25 @@ class Bucket:
             results.append(gradient)
         if reached:
             counts = [self.weights[place].counts for place in reached]
-            self.group.reduce_scatter(sent, received, counts, note=(self.name, tuple(reached)))
+            note = self.name, tuple(reached)
+            if not self.group.compares_calls:
+                own = stamp(note, sent[0].device)
+                sent.append(own.repeat(self.group.size))
+                received.append(total := torch.empty_like(own))
+                counts.append([len(own)] * self.group.size)
+                after_backward(lambda: check_stamps(total, own, self.group))  # reading it now would stall a GPU
+            self.group.reduce_scatter(sent, received, counts, note=note)
         return results
+
+    def _with_union(self, places: Sequence[int], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Zeros stand in for the gradients that only other ranks have."""
+        weights = [self.weights[place] for place in places]
+        tally = weights[0].parameter._local.new_tensor([each is not None for each in gradients], dtype=torch.int32)
+        self.group.all_reduce([tally], [tally], note=self.name)
+        return [
+            weight.parameter._local.new_zeros(weight.layout.local_shape) if count and gradient is None else gradient
+            for weight, gradient, count in zip(weights, gradients, tally.tolist(), strict=True)
+        ]
 
 
 class _AllGather(torch.autograd.Function):

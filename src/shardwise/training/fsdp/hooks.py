@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise._torch.pytree import tree_leaves
 from shardwise._torch.tensors import version
@@ -134,6 +134,17 @@ class _Parameters(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         return self._shown(super().__getitem__(name))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """A copy of a module is no part of the running model, so it has an ordinary dict."""
+        return dict, (), None, None, iter(self.items())
+
+
+def stop_gathering(modules: Iterable[nn.Module]) -> None:
+    """Undoes what making a `GatheredWeights` did."""
+    for module in modules:
+        if isinstance(module._parameters, _Parameters):
+            vars(module)["_parameters"] = dict(module._parameters.items())
 
 
 def _copies_of(bucket: Bucket, values: list[Tensor]) -> dict[int, _Copy]:

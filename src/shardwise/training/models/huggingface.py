@@ -1,10 +1,12 @@
-"""All that loading and exporting know of transformers and peft, and the only module that uses their private names.
+"""All that loading and exporting know of transformers, peft and diffusers. It alone uses their private names.
 
 Names are translated by transformers' own tables. A model that has no transformers model in it never imports that.
 """
 
+import contextlib
 import copy
 import functools
+import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch.modules import without_wrappers
 from shardwise.training.safetensors_files import Stored
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
@@ -28,6 +31,42 @@ class Converted(NamedTuple):
 
 
 Source = Stored | Converted
+RESIZE = "resize_token_embeddings"
+
+
+def resized_layers(model: Any) -> list[nn.Module]:
+    """Those whose weights `RESIZE` reads and replaces."""
+    cores: list[Any] = [module for module in model.modules() if is_transformers_model(module)]
+    layers = []
+    for getter in (getter for core in cores for getter in (core.get_input_embeddings, core.get_output_embeddings)):
+        with contextlib.suppress(NotImplementedError):
+            layers.append(getter())
+    return [layer for layer in layers if isinstance(layer, nn.Module)]
+
+
+def is_diffusers_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "save_config") and hasattr(type(module), "register_to_config")
+
+
+def is_peft_class(kind: type) -> bool:
+    return hasattr(kind, "get_base_model") and hasattr(kind, "peft_config")
+
+
+def learns_prompts(model: Any) -> bool:
+    return any(config.is_prompt_learning for config in model.peft_config.values())
+
+
+def take_generation_config(model: nn.Module, read: Callable[[str], dict[str, Any] | None]) -> None:
+    """As `from_pretrained` does. What the user has set on the model's own stays."""
+    core = _core(model)[1]
+    if core is None or not core.can_generate() or (stored := read("generation_config.json")) is None:
+        return
+    kind = type(core.generation_config)
+    default, config = vars(kind.from_model_config(core.config)), kind.from_dict(stored)
+    for name, value in vars(core.generation_config).items():
+        if not name.startswith("_") and value != default.get(name):
+            setattr(config, name, value)
+    core.generation_config = config
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -45,11 +84,12 @@ def _core(model: nn.Module) -> tuple[str, Any]:
     """The first transformers model in `model`, with the prefix of its names."""
     found = ((name, module) for name, module in model.named_modules() if is_transformers_model(module))
     name, module = next(found, ("", None))
+    name = without_wrappers(name)
     return name and f"{name}.", module
 
 
 def match(
-    model: nn.Module, shapes: Mapping[str, torch.Size], stored: Mapping[str, Stored]
+    model: nn.Module, shapes: Mapping[str, torch.Size], stored: Mapping[str, Source]
 ) -> tuple[dict[str, Source], list[str]]:
     """The source of each of the model's names that has one, and the stored names that are unexpectedly left over."""
     prefix, core = _core(model)
@@ -67,7 +107,7 @@ def match(
 
 
 def _translate(
-    core: Any, shapes: dict[str, torch.Size], stored: Mapping[str, Stored]
+    core: Any, shapes: dict[str, torch.Size], stored: Mapping[str, Source]
 ) -> tuple[dict[str, Source], list[str]]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
@@ -89,7 +129,7 @@ def _translate(
         else:
             inputs.setdefault(name, []).append((key, pattern))
 
-    def convert(name: str, read: Callable[[Stored], Tensor]) -> dict[str, Tensor]:
+    def convert(name: str, read: Callable[[Source], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(next(each for each in converters if inputs[name][0][1] in each.source_patterns))
         for key, pattern in inputs[name]:
             converter.add_tensor(name, key, pattern, read(stored[key]))
@@ -97,7 +137,7 @@ def _translate(
         return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
 
     def read_converted(name: str, target: str) -> Tensor:
-        return convert(name, Stored.read)[target]
+        return convert(name, lambda each: each.read())[target]
 
     for name in inputs:
         for target, like in convert(name, lambda each: torch.empty(each.shape, device="meta")).items():
@@ -180,10 +220,16 @@ def _names_by_identity(renamed: Mapping[str, Tensor], likes: Mapping[str, Tensor
 
 
 def save_config(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    if is_diffusers_model(model):
+        settings = json.loads(model.to_json_string())
+        settings.pop("quantization_config", None)
+        (folder / model.config_name).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+        return
     config = copy.deepcopy(getattr(model, "config", None))
     if config is None or not hasattr(config, "save_pretrained"):
         return
     config.dtype = dtype
+    vars(config).pop("quantization_config", None)  # the weights on a mesh are not quantized
     if is_transformers_model(model):
         config.architectures = [type(model).__name__]
         if model.can_generate():

@@ -5,30 +5,50 @@ import json
 import re
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from shardwise.errors import CheckpointError
 
-WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+STEMS = ("model", "diffusion_pytorch_model")  # of the weight files of transformers and of diffusers
+
+
+def weights_file(stem: str) -> str:
+    return f"{stem}.safetensors"
+
+
+def index_file(stem: str) -> str:
+    return f"{stem}.safetensors.index.json"
 
 
 def weight_files(weights: str | PathLike[str]) -> list[Path]:
     place = Path(weights).expanduser()
     if place.is_file():
         return [place]
+    choices = [name(stem) for stem in STEMS for name in (weights_file, index_file)]
     if not place.is_dir():
-        found = download(weights, WEIGHTS_FILE, INDEX_FILE)
-        return [download(weights, name) for name in _indexed_files(found)] if found.name == INDEX_FILE else [found]
-    if (place / WEIGHTS_FILE).is_file():
-        return [place / WEIGHTS_FILE]
-    if (place / INDEX_FILE).is_file():
-        return [place / name for name in _indexed_files(place / INDEX_FILE)]
+        found = download(weights, *choices)
+        return [download(weights, name) for name in _indexed_files(found)] if found.suffix == ".json" else [found]
+    for found in (place / name for name in choices):
+        if found.is_file():
+            return [place / name for name in _indexed_files(found)] if found.suffix == ".json" else [found]
     if len(others := list(place.glob("*.safetensors"))) == 1:
         return others
     raise CheckpointError(
-        f"The folder {weights} has no {WEIGHTS_FILE} and no {INDEX_FILE}. Convert older weights with from_pretrained "
+        f"The folder {weights} has no {choices[0]} and no {choices[1]}. Convert older weights with from_pretrained "
         "and save_pretrained, and open what sw.save wrote with sw.load."
     )
+
+
+def settings_beside(weights: str | PathLike[str], name: str) -> dict[str, Any] | None:
+    """The contents of a JSON file that came with the weights, if it did."""
+    place = Path(weights).expanduser()
+    try:
+        path = (place if place.is_dir() else place.parent) / name if place.exists() else download(weights, name)
+        return dict(json.loads(path.read_bytes()))
+    except (CheckpointError, FileNotFoundError):
+        return None
+    except (ValueError, TypeError):
+        raise CheckpointError(f"{name} of {weights} is damaged: it is not a JSON object.") from None
 
 
 def download(name: str | PathLike[str], *choices: str) -> Path:

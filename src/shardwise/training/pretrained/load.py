@@ -1,6 +1,7 @@
 """Reads each rank's own shards of a model's weights from safetensors files."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterable
 from os import PathLike
@@ -8,11 +9,13 @@ from os import PathLike
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch.modules import without_wrappers
 from shardwise.errors import CheckpointError
 from shardwise.tensor.layout import Layout
 from shardwise.training.models import huggingface
-from shardwise.training.pretrained.files import weight_files
+from shardwise.training.pretrained.files import settings_beside, weight_files
 from shardwise.training.pretrained.initial_values import initial_values
+from shardwise.training.pretrained.quantized import dequantized, refuse_integers
 from shardwise.training.safetensors_files import Stored, list_tensors
 from shardwise.training.state import TensorInfo
 
@@ -25,9 +28,14 @@ class Reader:
     def __init__(self, model: nn.Module, infos: list[TensorInfo], weights: str | PathLike[str]) -> None:
         if not isinstance(weights, str | PathLike):
             raise TypeError(f"weights must be a folder or a hub name, not {type(weights).__name__}.")
-        stored = {name: each for path in weight_files(weights) for name, each in list_tensors(path).items()}
+        files = {
+            without_wrappers(key): each for path in weight_files(weights) for key, each in list_tensors(path).items()
+        }
         names = {name: info.shape for info in infos if info.saved for name in info.names}
-        found, unused = huggingface.match(model, names, stored)
+        shapes = {without_wrappers(name): shape for name, shape in names.items()}
+        matched, unused = huggingface.match(model, shapes, dequantized(files, shapes, weights))
+        found = {name: matched[own] for name in names if (own := without_wrappers(name)) in matched}
+        refuse_integers(infos, found, weights)
         for name, source in found.items():
             if source.shape != names[name]:
                 raise CheckpointError(
@@ -43,6 +51,7 @@ class Reader:
         self._made = initial_values(model, infos, [info for info in absent if info not in self._kept])
         _untie_differing(model, infos, found)
         self._sources = {info: found[name] for info in infos for name in reversed(info.names) if name in found}
+        huggingface.take_generation_config(model, functools.partial(settings_beside, weights))
         if new := [info.names[0] for info in missing if not huggingface.is_expected_missing(model, info.names[0])]:
             warnings.warn(f"{weights} lacks {_listed(new)}, which start untrained.", stacklevel=3)
         if unused:

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.modules import unwrapped
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.agreement import together
+from shardwise.training.inventory import inventory
 from shardwise.training.models import huggingface
-from shardwise.training.pretrained.files import INDEX_FILE, WEIGHTS_FILE
+from shardwise.training.pretrained.files import STEMS, index_file, weights_file
 from shardwise.training.safetensors_files import check_storable, in_file_order, write_tensors
 from shardwise.training.state import State, TensorInfo
 
-_OWN_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?(\.partial)?")
+_OWN_FILE = re.compile(rf"({'|'.join(STEMS)})(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?(\.partial)?")
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 
 
@@ -25,9 +27,10 @@ _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 def full_state_dict(state: State) -> dict[str, Tensor]:
     """Gives every rank the whole model's state dict, as plain CPU tensors. Every rank must call it."""
     found: dict[str, Tensor] = {}
+    state = inventory(state.model) or state
     for info in state.infos:
         if info.saved:
-            found |= dict.fromkeys(info.names, _whole(state, info).cpu())
+            found |= dict.fromkeys(info.names, whole_tensor(state, info).cpu())
     return found
 
 
@@ -41,12 +44,13 @@ def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size
         folder: Where the model goes. Earlier weights there stay until the new ones are all on disk.
         max_shard_size: The size above which the weights are split into several files, in bytes or such as "5GB".
     """
-    model, folder, first = state.model, Path(folder), state.everyone.index == 0
+    state = inventory(state.model) or state
+    model, folder, first = unwrapped(state.model), Path(folder), state.everyone.index == 0
     doing, limit = f"save the model to {folder}", _byte_count(max_shard_size)
     infos = {name: info for info in state.infos if info.saved for name in info.names}
     likes = {name: torch.empty(info.shape, dtype=info.dtype, device="meta") for name, info in infos.items()}
     if (adapters := huggingface.adapter_names(model, likes)) is not None:
-        weights = likes | {name: _whole(state, infos[name]).cpu() for name in sorted(adapters)}
+        weights = likes | {name: whole_tensor(state, infos[name]).cpu() for name in sorted(adapters)}
         save: Any = type(model).save_pretrained  # type: ignore[attr-defined]
         together(state.everyone, doing, lambda: save(model, str(folder), state_dict=weights) if first else None)
         return
@@ -59,16 +63,17 @@ def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size
         ready: dict[str, Tensor] = {}
         for key in stored:
             if key not in ready:
-                ready = exports[key].convert({name: _whole(state, infos[name]) for name in exports[key].names})
+                ready = exports[key].convert({name: whole_tensor(state, infos[name]) for name in exports[key].names})
             yield ready.pop(key)
 
-    files, tensors = _split_into_files(stored, limit), gathered()
+    stem = STEMS[huggingface.is_diffusers_model(model)]
+    files, tensors = _split_into_files(stored, limit, stem), gathered()
     dtype = next((info.dtype for info in state.infos if info.dtype.is_floating_point), None)
 
     def write() -> None:
         try:
             if first:
-                _write_weights(folder, files, tensors)
+                _write_weights(folder, files, tensors, index_file(stem))
                 huggingface.save_config(model, folder, dtype)
         finally:
             for _ in tensors:  # even after a failure, since the other ranks are gathering too
@@ -77,7 +82,7 @@ def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size
     together(state.everyone, doing, write)
 
 
-def _whole(state: State, info: TensorInfo) -> Tensor:
+def whole_tensor(state: State, info: TensorInfo) -> Tensor:
     if info.holders[0] != state.pipeline.index:
         whole = torch.empty(info.shape, dtype=info.dtype, device=state.device)
     elif isinstance(tensor := getattr(*info.slots[0]), DTensor):
@@ -95,7 +100,7 @@ def _byte_count(size: int | str) -> float:
     return float(parts[1]) * _UNITS[parts[2] or ""]
 
 
-def _split_into_files(likes: Mapping[str, Tensor], limit: float) -> dict[str, dict[str, Tensor]]:
+def _split_into_files(likes: Mapping[str, Tensor], limit: float, stem: str) -> dict[str, dict[str, Tensor]]:
     files: list[dict[str, Tensor]] = [{}]
     size = 0
     for key, like in likes.items():
@@ -105,11 +110,13 @@ def _split_into_files(likes: Mapping[str, Tensor], limit: float) -> dict[str, di
         files[-1][key] = like
         size += like.nbytes
     if len(files) == 1:
-        return {WEIGHTS_FILE: files[0]}
-    return {f"model-{place:05}-of-{len(files):05}.safetensors": file for place, file in enumerate(files, 1)}
+        return {weights_file(stem): files[0]}
+    return {f"{stem}-{place:05}-of-{len(files):05}.safetensors": file for place, file in enumerate(files, 1)}
 
 
-def _write_weights(folder: Path, files: Mapping[str, Mapping[str, Tensor]], tensors: Iterator[Tensor]) -> None:
+def _write_weights(
+    folder: Path, files: Mapping[str, Mapping[str, Tensor]], tensors: Iterator[Tensor], index: str
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     drafts = {name: folder / f"{name}.partial" for name in files}
     try:
@@ -118,10 +125,8 @@ def _write_weights(folder: Path, files: Mapping[str, Mapping[str, Tensor]], tens
         if len(files) > 1:
             size = sum(like.nbytes for file in files.values() for like in file.values())
             places = {key: name for name, file in files.items() for key in file}
-            drafts[INDEX_FILE] = folder / f"{INDEX_FILE}.partial"
-            drafts[INDEX_FILE].write_text(
-                json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
-            )
+            drafts[index] = folder / f"{index}.partial"
+            drafts[index].write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2))
         for name, draft in drafts.items():
             draft.replace(folder / name)
     finally:

@@ -1,0 +1,287 @@
+"""Keeps a model on its mesh while it changes: by adapters, a new head, a resized embedding or another dtype.
+
+Each call first looks whether the modules and parameters are still the same objects. If not, the plan is taken off the
+model, made again and applied again. What has been placed stays where it is, so an optimizer's state stays valid.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from itertools import chain
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch.modules import in_functional_call, next_hook_id, remove_forward_hooks
+from shardwise._torch.tensors import never_compiled
+from shardwise.collectives import all_gather_object
+from shardwise.errors import ShardwiseError
+from shardwise.pipelining import Pipe
+from shardwise.tensor.dtensor import DTensor
+from shardwise.training.direct_calls import stop_serving
+from shardwise.training.distribute import make_plain
+from shardwise.training.fsdp.hooks import stop_gathering
+from shardwise.training.models.projections import without_adapters
+from shardwise.training.plan import Options, ParallelPlan, make_plan
+from shardwise.training.pretrained.load import Reader
+from shardwise.training.pretrained.save import whole_tensor
+from shardwise.training.state import State, TensorInfo, tensor_infos
+from shardwise.training.step import Steps
+
+Apply = Callable[[ParallelPlan, State, Reader | None, Mapping[str, int] | None], Steps]
+
+_BEFOREHAND = "Undo the change, or make it before sw.parallelize."
+
+
+class LiveModel:
+    """Making one applies the plan. The model's methods go through it, so they outlast any one plan."""
+
+    def __init__(self, state: State, plan: ParallelPlan, options: Options, apply: Apply, read: Reader | None) -> None:
+        self._state, self._options, self._apply = state, options, apply
+        self._replaced: dict[str, Any] = {}  # what the model had under the names of our methods, or None
+        self._stale = False
+        self._install(plan, read, None)
+        state.refresh = self.refresh
+
+    def add(self, methods: Mapping[str, Any]) -> None:
+        attributes = vars(self._state.model)
+        self._replaced = {name: attributes.get(name) for name in methods}
+        attributes.update(methods)
+
+    def step(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method of the present Steps."""
+        self.refresh()
+        state = self._state
+        was_busy, state.busy = state.busy, True
+        try:
+            return getattr(self._steps, method)(*args, **kwargs)
+        finally:
+            state.busy = was_busy
+            self._contents.accept_buffers()  # what a forward registers, it does on its own stage alone
+
+    def method(self, name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(Steps, name).__get__(self))
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return self.step(name, *args, **kwargs)
+
+        return call
+
+    def refreshing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.refresh()
+            return function(*args, **kwargs)
+
+        return call
+
+    def with_whole(self, layers: Callable[[], Iterable[nn.Module]], method: Callable[..., Any]) -> Callable[..., Any]:
+        """For a method that rebuilds some layers. It finds their parameters plain and whole, on every rank."""
+        state = self._state
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.refresh()
+            inside = {member for layer in layers() for member in layer.modules()}
+            self._stale = True
+            for info in state.infos:
+                if info.is_parameter and any(module in inside for module, _ in info.slots):
+                    trains = all_gather_object(getattr(info.tensor, "requires_grad", False), group=state.pipeline)
+                    with torch.no_grad():
+                        make_plain(info, whole_tensor(state, info), any(trains))
+            result = method(*args, **kwargs)
+            self.refresh()
+            return result
+
+        return call
+
+    @never_compiled
+    def refresh(self) -> None:
+        """If the model has changed, all ranks must be here."""
+        if self._state.busy or not (self._stale or self._contents.differ()) or in_functional_call():
+            return
+        state, self._stale = self._state, True
+        modules = {*self._contents.modules, *state.model.modules()}
+        remove_forward_hooks(modules, self._hooks)
+        stop_gathering(modules)
+        stop_serving(modules)
+        with torch.inference_mode(False), self._without_methods():
+            with _other_stages_parameters(state):
+                infos, sources, holders = _survey(state, self._contents.buffers)
+                plan = self._new_plan(holders)
+            known = {info.slots[0]: info.holders for info in state.infos if not info.is_parameter}
+            for info in infos:
+                info.holders = plan.split.holders[info.names[0]]
+                info.held = not info.is_parameter or state.pipeline.index in info.holders
+                if not info.is_parameter:
+                    info.holders = known.get(info.slots[0], info.holders)
+            state.infos = infos
+            self._install(plan, None, sources)
+        self._stale = False
+
+    def _install(self, plan: ParallelPlan, read: Reader | None, sources: Mapping[str, int] | None) -> None:
+        first = next_hook_id()
+        self._steps = self._apply(plan, self._state, read, sources)
+        self._plan, self._hooks, self._contents = plan, range(first, next_hook_id()), _Contents(self._state.model)
+
+    @contextlib.contextmanager
+    def _without_methods(self) -> Iterator[None]:
+        model = self._state.model
+        attributes = vars(model)
+        ours = {name: attributes.pop(name) for name in self._replaced if name in attributes}
+        attributes.update({name: value for name, value in self._replaced.items() if value is not None})
+        if isinstance(model, Pipe):
+            attributes.pop("_run_stage", None)
+        try:
+            yield
+        finally:
+            attributes.update(ours)
+
+    def _new_plan(self, holders: Mapping[str, tuple[int, ...]]) -> ParallelPlan:
+        """It has the same split points, and leaves sharded parameters with the stages that have them."""
+        state, options, old = self._state, self._options, self._plan
+        starts = {stage: name for name, stage in reversed(list(old.split.stage_of.items())) if stage}
+        cuts = list(starts.values()) if starts and not isinstance(state.model, Pipe) else None
+        names = [name for name, _ in state.model.named_parameters(remove_duplicate=False)]
+        names += map(without_adapters, list(names))
+        patterns = options.plan and {
+            pattern: placement
+            for pattern, placement in options.plan.items()
+            if any(fnmatchcase(name, pattern) for name in names)
+        }
+        sizes = dict(zip(state.mesh.mesh_dim_names or (), state.mesh.shape, strict=True))
+        try:
+            plan = make_plan(state.model, sizes, options._replace(cuts=cuts, plan=patterns), state.device)
+        except ValueError as error:
+            raise ValueError(f"The model has changed, and no longer fits its mesh. {_BEFOREHAND} {error}") from error
+        split = plan.split._replace(holders=MappingProxyType({**plan.split.holders, **holders}))
+        return dataclasses.replace(plan, split=split)
+
+
+class _Contents:
+    """What a model's modules held. Comparing it runs no Python code for each module."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules = list(model.modules())
+        self._tables: list[Any] = [table for each in self.modules for table in (each._modules, each._parameters)]
+        self._buffer_tables = [module._buffers for module in self.modules]
+        self._names, self._members = list(chain.from_iterable(self._tables)), list(self._present_members())
+        self._parameters = list(model.parameters())
+        self._kinds = list(map(_kind_of, self._parameters))
+        self._slots: list[tuple[int, str]] = []
+        self.accept_buffers()
+
+    @never_compiled
+    def accept_buffers(self) -> None:
+        self._slots = self._present_slots()
+
+    @property
+    def buffers(self) -> set[tuple[int, str]]:
+        return set(self._slots)
+
+    def differ(self) -> bool:
+        return (
+            list(chain.from_iterable(self._tables)) != self._names
+            or not all(map(operator.is_, self._present_members(), self._members))
+            or list(map(_kind_of, self._parameters)) != self._kinds
+            or self._present_slots() != self._slots
+        )
+
+    def _present_members(self) -> Iterator[Any]:
+        return chain.from_iterable(map(dict.values, self._tables))
+
+    def _present_slots(self) -> list[tuple[int, str]]:
+        tables = filter(None, self._buffer_tables)
+        return [(id(table), name) for table in tables for name, buffer in table.items() if buffer is not None]
+
+
+_kind_of = operator.attrgetter("_local.dtype", "_layout.shape")
+
+
+class _Entry(NamedTuple):
+    """What one rank tells the others of a parameter."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trains: bool
+    sharded: bool
+
+
+def _entry(info: TensorInfo) -> _Entry:
+    tensor = getattr(*info.slots[0])
+    return _Entry(tuple(info.names), tuple(info.shape), info.dtype, tensor.requires_grad, isinstance(tensor, DTensor))
+
+
+@contextlib.contextmanager
+def _other_stages_parameters(state: State) -> Iterator[None]:
+    """A plan needs the whole model, so meta parameters take the places of stand-ins. A failure puts those back."""
+    own = [_entry(info) for info in tensor_infos(state.model) if info.is_parameter]
+    stand_ins = []
+    for entry in chain.from_iterable(all_gather_object(own, group=state.pipeline)):
+        blank = nn.Parameter(torch.empty(entry.shape, dtype=entry.dtype, device="meta"), entry.trains)
+        for path, _, attribute in (name.rpartition(".") for name in entry.names):
+            with contextlib.suppress(AttributeError):  # the survey says that the ranks differ
+                module = state.model.get_submodule(path)
+                if isinstance(vars(module).get(attribute), Tensor):
+                    stand_ins.append((module, attribute, vars(module)[attribute]))
+                    setattr(module, attribute, blank)
+    try:
+        yield
+    except BaseException:
+        for module, attribute, stand_in in stand_ins:
+            delattr(module, attribute)
+            vars(module)[attribute] = stand_in
+        raise
+
+
+def _survey(
+    state: State, old_buffers: set[tuple[int, str]]
+) -> tuple[list[TensorInfo], dict[str, int], dict[str, tuple[int, ...]]]:
+    """The model's tensors in one order, the rank whose values count for each new one, and the others' stages."""
+    infos = tensor_infos(state.model)
+    new = [
+        info
+        for info in infos
+        if info.is_parameter or (id(info.slots[0][0]._buffers), info.slots[0][1]) not in old_buffers
+    ]
+    own = {info.names[0]: (_entry(info), info.is_parameter, _quality(getattr(*info.slots[0]))) for info in new}
+    foreign = [info.names[0] for info in new if _is_foreign(info, state)]
+    stages, reports, strays = zip(
+        *all_gather_object((state.pipeline.index, own, foreign), group=state.everyone), strict=True
+    )
+    if stray := next(chain.from_iterable(strays), None):
+        raise ShardwiseError(f"{stray} is new, and is sharded over another mesh. Give the model its .full_tensor().")
+    sources, holders = {}, {}
+    for name in dict.fromkeys(chain.from_iterable(reports)):
+        found = [report.get(name) for report in reports]
+        if None in found or len({entry[:3] for entry, _, _ in found}) > 1:
+            raise ShardwiseError(
+                f"The model has changed, but not alike on all ranks: they differ in {name}. Every rank must make the "
+                "same change, also to the parts that another stage of a pipeline runs."
+            )
+        entries, (is_parameter, *_), qualities = zip(*found, strict=True)
+        if places := {stage for stage, entry in zip(stages, entries, strict=True) if entry.sharded}:
+            holders |= {name: tuple(sorted(places))} if is_parameter else {}
+        elif max(qualities):
+            sources[name] = qualities.index(max(qualities))
+        else:
+            raise ShardwiseError(f"{name} is new, but is on the meta device. Give it values before the next call.")
+    order = {name: place for place, name in enumerate(reports[0])}
+    return sorted(infos, key=lambda info: order.get(info.names[0], len(order))), sources, holders
+
+
+def _quality(tensor: Tensor) -> int:
+    """A value that was computed from a stand-in is NaN, so that of the stage which has the real weight is better."""
+    if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return 0
+    return 1 if tensor.isnan().any() else 2
+
+
+def _is_foreign(info: TensorInfo, state: State) -> bool:
+    tensor = getattr(*info.slots[0])
+    return info.is_parameter and isinstance(tensor, DTensor) and tensor.device_mesh is not state.compute_mesh
