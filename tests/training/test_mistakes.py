@@ -52,14 +52,8 @@ def test_models_that_cannot_be_taken_over():
     on_every_rank(TypeError, "takes an nn.Module", sw.parallelize, "gpt2")
 
 
-def test_an_optimizer_that_was_made_too_early_and_a_copy_that_is_made_too_late():
-    def step(model, mesh):
-        optimizer = torch.optim.SGD(model.parameters())
-        sw.parallelize(model, mesh).forward_backward(small.regression(), loss_fn=small.squared_error)
-        optimizer.step()
-
+def test_a_copy_that_is_made_too_late():
     model = small.seeded(small.mlp)
-    on_every_rank(ValueError, "Make the optimizer after", step, model)
     on_every_rank(TypeError, "cannot be copied", lambda model, mesh: copy.deepcopy(sw.parallelize(model, mesh)), model)
 
 

@@ -1,6 +1,5 @@
 """Where the commands get a model and its tokenizer: built in, or from a Hugging Face name or folder."""
 
-import contextlib
 import functools
 import importlib.util
 import json
@@ -107,8 +106,6 @@ class Pretrained(Source):
             return auto.from_pretrained(self.name, config=config, dtype=torch.float32), {}
         with torch.device("meta"):
             model = auto.from_config(config, dtype=torch.float32)
-        with contextlib.suppress(OSError):  # not every model has one
-            model.generation_config = transformers.GenerationConfig.from_pretrained(self.name)
         return model, {"weights": self.name}
 
     def encode(self, document: Document) -> list[int]:

@@ -118,7 +118,9 @@ def _hooks(parameter: Tensor) -> tuple[Any, Any]:
 
 def _retire(state: State, info: TensorInfo, old: Tensor) -> None:
     """Other references to another stage's parameter, as in an optimizer, get a stand-in and not stale values."""
-    if not isinstance(state.model, Pipe):
+    if isinstance(state.model, Pipe):
+        vars(old)[REPLACED] = info.names[0]
+    else:
         become(old, getattr(*info.slots[0]))
         for module, attribute in info.slots:
             vars(module)[attribute] = old

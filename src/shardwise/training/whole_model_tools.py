@@ -1,15 +1,17 @@
 """PyTorch's tools that need all parameters at once, on a pipeline, where `model.parameters()` has only one stage's."""
 
 import functools
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from shardwise._torch import patches
 from shardwise._torch.modules import module_behind
@@ -17,8 +19,11 @@ from shardwise.errors import ShardwiseError
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.gradients import clip_grad_norm
 from shardwise.training.inventory import inventory, states_in
+from shardwise.training.optimizer_watch import Mixing
 from shardwise.training.state import State
 
+_MIXES = "_shardwise_mixes"  # on an optimizer that has been watched: whether it relates parameters to each other
+_watching: ContextVar[tuple[Any, Any]] = ContextVar("_watching", default=(None, None))  # a step's frame and its Mixing
 _pipelines: weakref.WeakSet[State] = weakref.WeakSet()
 _within_one_stage = ContextVar("_within_one_stage", default=False)
 
@@ -32,7 +37,8 @@ def watch_tools(state: State) -> None:
 def _patch() -> None:
     patches.route_norms(_total_norm, _clip)
     patches.share_overflows(lambda optimizer: [state.device for state in _stepped_by(optimizer)], _agree_on_overflow)
-    register_optimizer_step_pre_hook(_refuse_lbfgs)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _owners(tensors: Iterable[Any]) -> dict[State, int]:
@@ -95,9 +101,40 @@ def _agree_on_overflow(optimizer: Optimizer, found: Tensor) -> None:
         group.all_reduce([found], [found], "max", note="GradScaler's check for an overflow")
 
 
-def _refuse_lbfgs(optimizer: Optimizer, *_: Any) -> None:
-    if isinstance(optimizer, LBFGS) and _stepped_by(optimizer):
-        raise ShardwiseError(
-            "LBFGS takes dot products across all parameters, and on a pipeline each rank has only its own stages'. "
-            "Use a mesh without pp, or an optimizer that steps each parameter alone, such as AdamW."
-        )
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    """PyTorch's own optimizers are known. Any other is watched in its first step."""
+    if isinstance(optimizer, LBFGS) or vars(optimizer).get(_MIXES):
+        if _stepped_by(optimizer):
+            _refuse(optimizer)
+        return
+    if _MIXES in vars(optimizer) or type(optimizer).__module__.startswith("torch.optim."):
+        return
+    states, step = _stepped_by(optimizer), sys._getframe(1)
+    parameters = [each for state in states for _, each in state.parameters() if each.requires_grad]
+    if not any(each.grad is not None for each in parameters):
+        return
+
+    def is_on() -> bool:
+        """A step that raises has no hook at its end, and a closure's forward is no part of it."""
+        return any(frame is step for frame, _ in traceback.walk_stack(None)) and not any(each.busy for each in states)
+
+    owned = {id(each): [each, each.grad, *optimizer.state.get(each, {}).values()] for each in parameters}
+    vars(optimizer)[_MIXES] = False
+    _watching.set((step, Mixing(owned, is_on).__enter__()))
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    step, watch = _watching.get()
+    if step is sys._getframe(1):  # and not the step of a base class, or of an optimizer inside
+        _watching.set((None, None))
+        watch.__exit__(None, None, None)
+        vars(optimizer)[_MIXES] = watch.found
+        if watch.found:
+            _refuse(optimizer)
+
+
+def _refuse(optimizer: Optimizer) -> NoReturn:
+    raise ShardwiseError(
+        f"{type(optimizer).__name__} takes dot products or norms across all parameters, and on a pipeline each rank "
+        "has only its own stages'. Use a mesh without pp, or an optimizer that steps each parameter alone."
+    )

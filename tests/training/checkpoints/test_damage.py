@@ -118,12 +118,10 @@ def test_another_model_or_optimizer(tmp_path):
     assert "different settings" in refusal(tmp_path)
 
 
-def test_an_optimizer_from_before_parallelize(tmp_path):
+def test_an_optimizer_of_another_model(tmp_path):
     def run():
-        model = Small()
-        optimizer = optim.AdamW(model.parameters())
-        with pytest.raises(ValueError, match=r"after sw\.parallelize"):
-            sw.save(tmp_path, placed(model, "dp=2"), optimizer)
+        with pytest.raises(ValueError, match="that is not the model's"):
+            sw.save(tmp_path, placed(Small(), "dp=2"), optim.AdamW(Small().parameters()))
 
     on_mesh("dp=2", run)
 

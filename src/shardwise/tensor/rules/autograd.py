@@ -12,6 +12,7 @@ from shardwise.tensor.aliasing import viewed
 from shardwise.tensor.custom_functions import shown_gradient, taken_gradient
 from shardwise.tensor.dispatch import Op, reads_no_values, rule
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.fallback import fallback
 from shardwise.tensor.grad_reduction import gradient_of, tracked
 from shardwise.tensor.gradients import inner_gradient, share
 from shardwise.tensor.operands import finished, moved
@@ -94,6 +95,17 @@ def _registered(hook: Callable[[Any], Any], table: dict[int, Any]) -> RemovableH
     handle = RemovableHandle(table)
     table[handle.id] = hook
     return handle
+
+
+@rule("torch._amp_foreach_non_finite_check_and_unscale_")
+def unscale(func: Op, grads: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    """What a GradScaler does to the gradients. An overflow in any shard counts on all ranks."""
+    layouts = [each._layout for each in grads if isinstance(each, DTensor)]
+    if DTensor in (type(found_inf), type(inv_scale)) or any(layout.partial or layout.outside for layout in layouts):
+        return fallback(func, grads, found_inf, inv_scale)
+    func(list(map(_shard, grads)), found_inf, inv_scale)
+    for mesh in dict.fromkeys(layout.mesh for layout in layouts):
+        mesh._group(tuple(range(mesh.ndim))).all_reduce([found_inf], [found_inf], "max")
 
 
 @rule("T.backward")

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch.modules import without_wrappers
-from shardwise.training.safetensors_files import Stored
+from shardwise.training.safetensors_files import Stored, in_file_order, write_tensors
 
 _PEFT_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _ADAPTER = r"(^|\.)lora_"
@@ -205,13 +205,28 @@ def exports(model: nn.Module, likes: Mapping[str, Tensor]) -> list[Export]:
 
 
 def adapter_names(model: nn.Module, likes: Mapping[str, Tensor]) -> set[str] | None:
-    """The names that peft would save, or None for a model that is not peft's."""
-    if not hasattr(type(model), "get_base_model") or not hasattr(model, "peft_config"):
+    """The names that peft would save, or None for a model that has no adapters."""
+    if not is_peft_class(type(model)) and not vars(model).get("_hf_peft_config_loaded"):
         return None
     from peft import get_peft_model_state_dict
 
     saved = [get_peft_model_state_dict(model, dict(likes), adapter) for adapter in model.peft_config]  # type: ignore[union-attr]
     return {name for each in saved for name in _names_by_identity(each, likes).values()}
+
+
+def save_adapters(model: Any, folder: Path, weights: dict[str, Tensor]) -> None:
+    """As the model's own class does. A transformers model that was given `add_adapter` writes its active one."""
+    if is_peft_class(type(model)):
+        type(model).save_pretrained(model, str(folder), state_dict=weights)
+        return
+    active, *others = model.active_adapters()
+    if others:
+        raise ValueError("Several adapters are active. Choose the one to be saved with model.set_adapter(name).")
+    found = model.get_adapter_state_dict(active, state_dict=weights)
+    tensors = in_file_order({f"base_model.model.{name}": tensor for name, tensor in found.items()})
+    model.peft_config[active].save_pretrained(str(folder))
+    write_tensors(draft := folder / "adapter_model.safetensors.partial", tensors, tensors.values())
+    draft.replace(draft.with_suffix(""))
 
 
 def _names_by_identity(renamed: Mapping[str, Tensor], likes: Mapping[str, Tensor]) -> dict[str, str]:

@@ -1,14 +1,14 @@
 """Gives a model's weights back whole: in memory, or as a folder that `from_pretrained` opens."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise._torch.modules import unwrapped
 from shardwise.tensor.dtensor import DTensor
@@ -49,11 +49,13 @@ def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size
     doing, limit = f"save the model to {folder}", _byte_count(max_shard_size)
     infos = {name: info for info in state.infos if info.saved for name in info.names}
     likes = {name: torch.empty(info.shape, dtype=info.dtype, device="meta") for name, info in infos.items()}
-    if (adapters := huggingface.adapter_names(model, likes)) is not None:
-        weights = likes | {name: whole_tensor(state, infos[name]).cpu() for name in sorted(adapters)}
-        save: Any = type(model).save_pretrained  # type: ignore[attr-defined]
-        together(state.everyone, doing, lambda: save(model, str(folder), state_dict=weights) if first else None)
-        return
+    with _all_parameters_listed(state):
+        if (adapters := huggingface.adapter_names(model, likes)) is not None:
+            weights = likes | {name: whole_tensor(state, infos[name]).cpu() for name in sorted(adapters)}
+            together(
+                state.everyone, doing, lambda: huggingface.save_adapters(model, folder, weights) if first else None
+            )
+            return
     exports = {key: export for export in huggingface.exports(model, likes) for key in export.likes}
     stored = in_file_order({key: export.likes[key] for key, export in exports.items()})
     for key, like in stored.items():
@@ -80,6 +82,19 @@ def save_pretrained(state: State, folder: str | PathLike[str], *, max_shard_size
                 pass
 
     together(state.everyone, doing, write)
+
+
+@contextlib.contextmanager
+def _all_parameters_listed(state: State) -> Iterator[None]:
+    """peft asks modules for their state dicts, so meanwhile those list other stages' parameters too, as meta ones."""
+    absent = [(*slot, info) for info in state.infos if not info.held for slot in info.slots]
+    for module, attribute, info in absent:
+        module._parameters[attribute] = nn.Parameter(torch.empty(info.shape, dtype=info.dtype, device="meta"), False)
+    try:
+        yield
+    finally:
+        for module, attribute, _ in absent:
+            del module._parameters[attribute]
 
 
 def whole_tensor(state: State, info: TensorInfo) -> Tensor:
