@@ -106,7 +106,8 @@ def _shared(
     """Lists and other containers are passed as they are, since the part may fill them."""
     mesh, rows = state.compute_mesh, next((each.shape[:1] for each in tensors if each.ndim), None)
     placements = [Shard(0) if name in BATCH_AXES else Replicate() for name in mesh.mesh_dim_names or ()]
-    sharded, tracks = {}, torch.is_grad_enabled()
+    sharded: dict[int, Any] = {}
+    tracks = torch.is_grad_enabled()
     for tensor in tensors:
         if tensor.shape[:1] == rows and tensor.layout == torch.strided:
             whole = Layout(mesh, tensor.shape)

@@ -20,6 +20,7 @@ def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0, error_
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
         raise ValueError(f"max_norm must be at least 0 and norm_type above 0, not {max_norm} and {norm_type}.")
+    state.refresh()
     shards, counted = [], []
     for turn, (info, parameter) in enumerate(state.parameters()):
         gradient = parameter.grad

@@ -25,7 +25,7 @@ def inventory(model: nn.Module) -> State | None:
         return None
     paths = {module: name and f"{name}." for name, module in model.named_modules()}
     placed: list[TensorInfo] = []
-    holders = {}
+    holders: dict[tuple[nn.Module, str], tuple[int, ...]] = {}
     for state in states:
         state.refresh()
         prefix = paths[state.model]

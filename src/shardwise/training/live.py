@@ -71,14 +71,6 @@ class LiveModel:
 
         return call
 
-    def refreshing(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self.refresh()
-            return function(*args, **kwargs)
-
-        return call
-
     def with_whole(self, layers: Callable[[], Iterable[nn.Module]], method: Callable[..., Any]) -> Callable[..., Any]:
         """For a method that rebuilds some layers. It finds their parameters plain and whole, on every rank."""
         state = self._state
@@ -256,7 +248,8 @@ def _survey(
     )
     if stray := next(chain.from_iterable(strays), None):
         raise ShardwiseError(f"{stray} is new, and is sharded over another mesh. Give the model its .full_tensor().")
-    sources, holders = {}, {}
+    sources: dict[str, int] = {}
+    holders: dict[str, tuple[int, ...]] = {}
     for name in dict.fromkeys(chain.from_iterable(reports)):
         found = [report.get(name) for report in reports]
         if None in found or len({entry[:3] for entry, _, _ in found}) > 1:

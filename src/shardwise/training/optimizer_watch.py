@@ -12,8 +12,6 @@ from shardwise._torch.pytree import tree_leaves
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import name_of
 
-_SELECTING = ("__getitem__", "select", "unbind")
-
 
 class Mixing(TorchFunctionMode):
     """While `is_on()`, it notes whose values each result holds. They are kept by storage, which views share."""
@@ -33,9 +31,10 @@ class Mixing(TorchFunctionMode):
                 for tensor, norm in zip(args[0], result, strict=True):
                     self._note([tensor], norm)
             return result
-        if name in _SELECTING:  # one number out of a stack is only one parameter's
-            stacked = any(len(self._owners.get(storage, ())) > 1 for storage in _storages(args[:1]))
-            self._owners.update(dict.fromkeys(_storages(tree_leaves(result)) if stacked else (), frozenset()))
+        views = [each for each in tree_leaves(result) if isinstance(each, Tensor) and not (args and each is args[0])]
+        if (shared := _storages(views)) and set(shared) == set(_storages(args[:1])):
+            if not views[0].ndim and len(self._owners.get(shared[0], ())) > 1:
+                del self._owners[shared[0]]  # one number out of a stack is only one parameter's
             return result
         return self._note(tree_leaves((args, kwargs)), result, is_read=name == "item")
 

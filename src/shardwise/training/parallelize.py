@@ -101,7 +101,7 @@ def _add_methods(state: State, live: LiveModel) -> None:
         STATE_ATTRIBUTE: state,
         "forward": functools.wraps(model.forward)(functools.partial(live.step, "forward")),
         "forward_backward": live.method("forward_backward"),
-        "clip_grad_norm_": live.refreshing(functools.partial(clip_grad_norm, state)),
+        "clip_grad_norm_": functools.partial(clip_grad_norm, state),
         "full_state_dict": functools.partial(save.full_state_dict, state),
         "save_pretrained": functools.partial(save.save_pretrained, state),
     }

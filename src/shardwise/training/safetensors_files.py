@@ -6,12 +6,13 @@ loads the whole tensor for any slice: an eighth of the rows or columns of 256 Mi
 """
 
 import hashlib
+import io
 import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,7 +81,7 @@ class Stored(NamedTuple):
                     part.copy_(buffer[(slice(None), *box[1:])])
 
 
-def reopened(path: Path, descriptor: int | None) -> BinaryIO:
+def reopened(path: Path, descriptor: int | None) -> io.BufferedReader:
     if descriptor is None:
         return open(path, "rb")
     os.lseek(descriptor, 0, os.SEEK_SET)

@@ -71,7 +71,7 @@ def check_size(folder: Path, file: dict[str, Any]) -> None:
 
 def check_contents(folder: Path, file: dict[str, Any], descriptor: int | None) -> None:
     with reopened(folder / file["name"], descriptor) as opened:
-        if hashlib.file_digest(opened, "sha256").hexdigest() != file["sha256"]:  # type: ignore[arg-type]
+        if hashlib.file_digest(opened, "sha256").hexdigest() != file["sha256"]:
             raise CheckpointError(f"{file['name']} is damaged: its checksum does not match. {_REMEDY}")
 
 

@@ -30,7 +30,6 @@ class GatheredWeights:
     """Making one hooks the modules whose parameters are sharded along fsdp, or named in `cast`."""
 
     def __init__(self, state: State, cast: Container[str], compute_dtype: torch.dtype | None) -> None:
-        self._state = state  # a deepcopy of the model comes here first, and State says why that is refused
         names = state.compute_mesh.mesh_dim_names or ()
         axis = names.index("fsdp") if "fsdp" in names else None
         self._group = state.compute_mesh._group(() if axis is None else (axis,))
