@@ -12,7 +12,6 @@ from shardwise.pipelining.pipe import Pipe
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.grad_reduction import tracked
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.operands import moved
 from shardwise.tensor.placements import Placement, to_layout
 from shardwise.tensor.redistribute import move
 from shardwise.tensor.rules.autograd import intercept_gradient
@@ -53,8 +52,6 @@ def distribute_weights(
             new = _shard(whole, layout)
         elif read is not None:
             new = read(info, layout).to(state.device)
-        elif layout is not None and not is_placed(old):  # it was computed from sharded weights, or copied
-            new = moved(old.detach(), layout)._local.clone(memory_format=torch.contiguous_format)
         else:
             continue
         if layout is not None:
@@ -128,6 +125,8 @@ def _retire(state: State, info: TensorInfo, old: Tensor) -> None:
 
 
 def _from_rank(state: State, info: TensorInfo, tensor: Tensor, source: int) -> Tensor:
+    if isinstance(tensor, DTensor):  # it was copied, or computed from sharded weights
+        tensor = tensor.full_tensor()
     if state.everyone.index == source:
         whole = tensor.detach().to(state.device, copy=True, memory_format=torch.contiguous_format)
     else:

@@ -6,6 +6,7 @@ model, made again and applied again. What has been placed stays where it is, so 
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,7 +25,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.pipelining import Pipe
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.direct_calls import stop_serving
-from shardwise.training.distribute import make_plain
+from shardwise.training.distribute import is_placed, make_plain
 from shardwise.training.fsdp.hooks import stop_gathering
 from shardwise.training.models.projections import without_adapters
 from shardwise.training.plan import Options, ParallelPlan, make_plan
@@ -242,12 +243,7 @@ def _survey(
         if info.is_parameter or (id(info.slots[0][0]._buffers), info.slots[0][1]) not in old_buffers
     ]
     own = {info.names[0]: (_entry(info), info.is_parameter, _quality(getattr(*info.slots[0]))) for info in new}
-    foreign = [info.names[0] for info in new if _is_foreign(info, state)]
-    stages, reports, strays = zip(
-        *all_gather_object((state.pipeline.index, own, foreign), group=state.everyone), strict=True
-    )
-    if stray := next(chain.from_iterable(strays), None):
-        raise ShardwiseError(f"{stray} is new, and is sharded over another mesh. Give the model its .full_tensor().")
+    stages, reports = zip(*all_gather_object((state.pipeline.index, own), group=state.everyone), strict=True)
     sources: dict[str, int] = {}
     holders: dict[str, tuple[int, ...]] = {}
     for name in dict.fromkeys(chain.from_iterable(reports)):
@@ -258,23 +254,29 @@ def _survey(
                 "same change, also to the parts that another stage of a pipeline runs."
             )
         entries, (is_parameter, *_), qualities = zip(*found, strict=True)
-        if places := {stage for stage, entry in zip(stages, entries, strict=True) if entry.sharded}:
-            holders |= {name: tuple(sorted(places))} if is_parameter else {}
-        elif max(qualities):
-            sources[name] = qualities.index(max(qualities))
-        else:
+        places = {stage for stage, entry in zip(stages, entries, strict=True) if entry.sharded}
+        if places and is_parameter:  # the other stages have a stand-in, which no optimizer knows of
+            holders[name] = tuple(sorted(places))
+        if not max(qualities):
             raise ShardwiseError(f"{name} is new, but is on the meta device. Give it values before the next call.")
+        if max(qualities) < _Quality.PLACED:
+            sources[name] = qualities.index(max(qualities))
     order = {name: place for place, name in enumerate(reports[0])}
     return sorted(infos, key=lambda info: order.get(info.names[0], len(order))), sources, holders
 
 
-def _quality(tensor: Tensor) -> int:
-    """A value that was computed from a stand-in is NaN, so that of the stage which has the real weight is better."""
+class _Quality(enum.IntEnum):
+    """How good one rank's values of a tensor are."""
+
+    NONE = 0
+    DOUBTFUL = 1  # NaN, as a value that was computed from a stand-in is
+    REAL = 2
+    PLACED = 3
+
+
+def _quality(tensor: Tensor) -> _Quality:
+    if isinstance(tensor, DTensor):
+        return _Quality.PLACED if is_placed(tensor) else _Quality.NONE if tensor._layout.outside else _Quality.REAL
     if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return 0
-    return 1 if tensor.isnan().any() else 2
-
-
-def _is_foreign(info: TensorInfo, state: State) -> bool:
-    tensor = getattr(*info.slots[0])
-    return info.is_parameter and isinstance(tensor, DTensor) and tensor.device_mesh is not state.compute_mesh
+        return _Quality.NONE
+    return _Quality.DOUBTFUL if tensor.isnan().any() else _Quality.REAL
