@@ -21,6 +21,7 @@ from shardwise.transport.group import Fabric
 from shardwise.transport.planned import PlannedGroup
 from shardwise.transport.shm.channel import Endpoint, ShmChannel, core_bytes
 from shardwise.transport.shm.segment import Segment
+from shardwise.transport.watch import THREAD_PREFIX
 
 LONGEST = 1 << 20
 GROWTH_ALLOWED_MIB = 8
@@ -170,7 +171,7 @@ def soak_threads(ranks, calls, seed):
         finally:
             fabric.close()
 
-    with ThreadPoolExecutor(ranks) as pool:
+    with ThreadPoolExecutor(ranks, THREAD_PREFIX) as pool:  # these are ranks, and no rank's workers
         return list(pool.map(run, fabrics))
 
 

@@ -1,5 +1,6 @@
 """The logic of the CUDA path, with CPU tensors taken for CUDA ones and Gloo standing in for NCCL."""
 
+import functools
 from datetime import timedelta
 
 import torch
@@ -25,8 +26,7 @@ def as_if_on_gpus(rank):
 
         return AnyDeviceGroup(make_cpu_group(ranks), stand_in, check=True, on_device=lambda tensor: True)
 
-    world.fabric._groups.clear()
-    world.fabric._make_group = make_group
+    world.group = functools.cache(make_group)
     world.everyone = world.group((0, 1, 2))
     transports = check_all(rank, 12, ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast"])
     if rank == 0:

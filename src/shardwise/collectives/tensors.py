@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def all_reduce(
     bucket_mb: float | None = None,
 ) -> Any:
     """Gives every rank `scale * op(all the ranks' x)`. `x` is a tensor, or a list that is fused into buckets."""
-    members, key = resolve(group), ("all_reduce", op, scale, bucket_mb)
+    members, key = resolve(group), ("all_reduce", op, scale, bucket_mb, get_ident())
     if out is not None and members.repeat(key, x, out):
         return _written(out)
     if type(x) is Tensor and bucket_mb is None:
@@ -84,7 +85,7 @@ def reduce_scatter(
     bucket_mb: float | None = None,
 ) -> Any:
     """Reduces as `all_reduce` does, and gives each rank its shard along `dim`: `sizes[rank]` long, or torch.chunk's."""
-    members, key = resolve(group), ("reduce_scatter", op, dim, sizes, scale, bucket_mb)
+    members, key = resolve(group), ("reduce_scatter", op, dim, sizes, scale, bucket_mb, get_ident())
     if out is not None and members.repeat(key, x, out):
         return _written(out)
     if type(x) is Tensor and bucket_mb is None:
@@ -128,7 +129,7 @@ def all_gather(
     bucket_mb: float | None = None,
 ) -> Any:
     """Joins the ranks' `x` along `dim`. Their lengths may differ; giving them as `sizes` saves asking for them."""
-    members, key = resolve(group), ("all_gather", dim, sizes, bucket_mb)
+    members, key = resolve(group), ("all_gather", dim, sizes, bucket_mb, get_ident())
     repeated = None if out is None else members.repeat(key, x, out)
     if repeated:
         return _written(out)
@@ -171,7 +172,7 @@ def all_to_all(
     x: Tensor, *, scatter_dim: int = 0, gather_dim: int = 0, group: GroupLike = None, out: Tensor | None = None
 ) -> Tensor:
     """Splits `x` along `scatter_dim`, sends shard i to rank i, and joins the shards that arrive along `gather_dim`."""
-    members, key = resolve(group), ("all_to_all", scatter_dim, gather_dim)
+    members, key = resolve(group), ("all_to_all", scatter_dim, gather_dim, get_ident())
     repeated = None if out is None else members.repeat(key, x, out)
     if repeated:
         return _written(out)

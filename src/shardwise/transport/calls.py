@@ -182,6 +182,13 @@ def lost_peer(rank: int, site: Site, peer: int, fate: str) -> CollectiveError:
     )
 
 
+def still_waiting(rank: int, seconds: float, site: Site, late: Iterable[int]) -> str:
+    return (
+        f"shardwise: rank {rank} has waited {seconds:g} s for {_ranks_text(late)}, in {site.call} on group "
+        f"{list(site.group)} at {site.line}. The late rank is busy, stuck or stopped. The wait goes on."
+    )
+
+
 def timed_out(seconds: float, sites: Mapping[int, Site], late: Iterable[int]) -> CollectiveError:
     """The ranks in `sites` waited `seconds` for the ranks `late`."""
     return CollectiveError(

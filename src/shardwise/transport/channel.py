@@ -18,6 +18,7 @@ from shardwise.transport.plans import Description, Plan, Route
 from shardwise.transport.watch import TICK, Wait, Watch
 
 _WAIT_FOR_THE_REST = 2.0  # seconds after which a disagreement is reported without the members that have not come
+_REPORT_AFTER = 30.0  # seconds after which a wait names the ranks that it is for
 
 
 class Arrival(NamedTuple):
@@ -91,6 +92,9 @@ class Channel(ABC):
     def remember(self, key: object, x: Tensor, out: Tensor, plan: Plan) -> None:  # noqa: B027
         """As `Group.remember`, for a collective that has just run."""
 
+    def forget_calls(self) -> None:  # noqa: B027
+        """Undoes every `remember`."""
+
     @abstractmethod
     def waited(self) -> float:
         """A clock that runs while this rank waits for its peers."""
@@ -147,6 +151,7 @@ class Pending(ABC):
         self._progress = -1
         self._looked_at = time.monotonic()
         self._stalled = 0.0
+        self._reported = False
 
     def poll(self) -> bool:
         """Whether the call has ended."""
@@ -231,6 +236,9 @@ class Pending(ABC):
             error = self.channel.watch.timed_out(self.channel.timeout, site)
         if error is not None and not self.advance(0):
             self.fail(self.disagreement() or error)
+        elif thread is not None and site.waits_for and self._stalled >= _REPORT_AFTER and not self._reported:
+            self._reported = True
+            self.channel.watch.report(_REPORT_AFTER, site)
 
     def _from_anyone(self) -> bool:
         return self.plan.kind == "recv" and self.plan.phases[0].receives[0][0] is None

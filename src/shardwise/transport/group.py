@@ -131,7 +131,7 @@ class Group(ABC):
         return None
 
     def remember(self, key: object, x: Tensor, out: Tensor) -> None:  # noqa: B027
-        """Lets `repeat` know the call just made on `x` and `out` alone. `key` stands for all its other arguments."""
+        """Lets `repeat` know the call just made on `x` and `out` alone. `key` stands for its thread and the rest."""
 
     def overlaps(self, device: torch.device) -> bool:
         """Whether `start_all_gather` runs beside computation for tensors on `device`."""

@@ -11,6 +11,7 @@ from shardwise.transport.arithmetic import widened
 from shardwise.transport.channel import Channel, Pending
 from shardwise.transport.group import Counts, Event, Fabric, Group
 from shardwise.transport.plans import Plan, specs
+from shardwise.transport.threads import OneThreadAtATime
 
 _ENVELOPE, _BODY = 0, 1  # the tags of a message's two parts
 _WITHOUT_KERNELS = frozenset(
@@ -30,11 +31,12 @@ class PlannedGroup(Group):
         """Makes all further calls on `channel`."""
         self.channel = channel
         self._route = channel.route
+        self._threads = OneThreadAtATime(channel)
         self._last: Plan | None = None
         self.repeat = channel.repeat  # type: ignore[method-assign]  # one Python frame fewer
 
     def remember(self, key: object, x: Tensor, out: Tensor) -> None:
-        if self._last is not None:
+        if self._last is not None and not self._threads.after_worker:
             self.channel.remember(key, x, out, self._last)
 
     def all_reduce(
@@ -64,7 +66,7 @@ class PlannedGroup(Group):
         self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None
     ) -> Callable[[], None]:
         plan = plans.all_gather(self._route, specs(xs), specs(outs), tuple(map(tuple, counts)), note)
-        pending = self.channel.start(plan, (*xs, *outs))
+        pending = self._threads.run(self.channel.start, plan, (*xs, *outs))
 
         def finish() -> None:
             log = self._timer()
@@ -159,9 +161,9 @@ class PlannedGroup(Group):
     def _run(self, plan: Plan, operands: tuple) -> Pending | None:
         self._last = plan
         if not self._logs:
-            return self.channel.run(plan, operands)
+            return self._threads.run(self.channel.run, plan, operands)
         log = self._timer()
-        ended = self.channel.run(plan, operands)
+        ended = self._threads.run(self.channel.run, plan, operands)
         if ended is None or not ended.guessed_wrong:
             log(plan.call.name, plan.nbytes)
         return ended

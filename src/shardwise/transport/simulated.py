@@ -68,6 +68,7 @@ class Simulation:
     def begin(self, rank: int) -> bool:
         """Waits for the rank's first turn. False if the job has failed by then."""
         self._turns[rank].acquire()
+        self.fabrics[rank].thread = threading.get_ident()
         return self._failed is None
 
     def fail(self, rank: int, fate: str) -> None:
@@ -141,6 +142,7 @@ class SimulatedFabric(Fabric):
         self.simulation = simulation
         self.recovery = SimulatedRecovery(self)
         self.groups: list[SimulatedGroup] = []
+        self.thread: int | None = None  # the rank's own
         self.waited = 0.0  # seconds for which other ranks have run
         self._blocking_sends = False  # for tests: a send returns only once it is received, as it may with NCCL
 
@@ -335,6 +337,11 @@ class SimulatedGroup(Group):
         return log(inputs)
 
     def _timer(self, op: str) -> Callable[[Sequence[Tensor | memoryview]], None]:
+        if self.size > 1 and self.fabric.thread != threading.get_ident():  # every call begins here
+            raise CollectiveError(
+                f"a second thread of rank {self.fabric.rank} called {op}. The ranks of simulate take turns, so only a "
+                "rank's own thread can communicate. Make the call there, or use sw.launch."
+            )
         start, waited = time.perf_counter(), self.fabric.waited
 
         def log(payload: Sequence[Tensor | memoryview]) -> None:

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -37,6 +37,14 @@ class Wait(NamedTuple):
     thread: int | None = None  # that is blocked in it
 
 
+class Caller(NamedTuple):
+    """Which thread made one of a group's collectives."""
+
+    call: int
+    thread: str
+    running: frozenset[str]  # the rank's threads at that time
+
+
 @dataclass
 class Post:
     """All that one rank tells the others."""
@@ -49,6 +57,7 @@ class Post:
     counts: dict[Hashable, int] = field(default_factory=dict)  # calls made, where the transport cannot tell otherwise
     fate: str | None = None
     notices: dict[Hashable, Notice] = field(default_factory=dict)  # the latest failure of each kind of block
+    callers: dict[int, tuple[Caller, ...]] = field(default_factory=dict)  # by context
 
 
 class Board(Protocol):
@@ -116,6 +125,14 @@ class Watch:
             self.post.given_up = dict([*self.post.given_up.items(), (context, reason[:300])][-_KEPT:])
             self._publish()
 
+    def sign(self, context: int, caller: Caller) -> None:
+        """The one before it stays, since a peer may be a call behind."""
+        with self._lock:
+            latest = (*self.post.callers.pop(context, ())[-1:], caller)
+            self.post.callers = dict([*self.post.callers.items(), (context, latest)][-4 * _KEPT :])
+            self._publish()
+        self.board.refresh(())
+
     def notify(self, key: Hashable, notice: Notice) -> None:
         with self._lock:
             self.post.notices[key] = notice
@@ -128,12 +145,19 @@ class Watch:
             self._publish()
 
     def timed_out(self, seconds: float, site: Site) -> CollectiveError:
-        """Follows the waits to the ranks that hold everyone up."""
+        return calls.timed_out(seconds, *self._holdup(site))
+
+    def report(self, seconds: float, site: Site) -> None:
+        """Says for whom a long wait is, which may yet end well."""
+        print(calls.still_waiting(self.rank, seconds, site, self._holdup(site)[1]), file=sys.stderr, flush=True)
+
+    def _holdup(self, site: Site) -> tuple[dict[int, Site], Sequence[int]]:
+        """Follows the waits to the ranks that hold everyone up. Gives the waits on the way, and those ranks."""
         with self._lock:
             posts = self._posts_from(site.waits_for)
             waiting = {rank: post.waits[0].site for rank, post in posts.items() if self._is_waiting(rank, post)}
             waiting[self.rank] = site
-            return calls.timed_out(seconds, waiting, sorted(posts.keys() - waiting.keys()) or site.waits_for)
+            return waiting, sorted(posts.keys() - waiting.keys()) or site.waits_for
 
     def _publish(self) -> None:
         waits = sorted(self._waits.values(), key=lambda wait: wait.thread is None)
@@ -145,7 +169,7 @@ class Watch:
 
     def _patience(self, blocked: set[int | None]) -> float | None:
         running = [thread for thread in threading.enumerate() if thread.ident not in blocked]
-        running = [thread for thread in running if not thread.name.startswith(THREAD_PREFIX) and not _is_idle(thread)]
+        running = [thread for thread in running if not thread.name.startswith(THREAD_PREFIX) and not is_idle(thread)]
         if self.busy - blocked or any(not thread.daemon for thread in running):
             return None
         return _PATIENCE_WITH_THREADS if running else 0.0
@@ -187,7 +211,7 @@ class Watch:
         return self._announce(victims, str(error))
 
 
-def _is_idle(thread: threading.Thread) -> bool:
+def is_idle(thread: threading.Thread) -> bool:
     """Whether it is a ThreadPoolExecutor's, with nothing to do. Libraries leave those behind."""
     if thread is threading.current_thread():  # holding its own frame would keep the callers' tensors until a collection
         return False

@@ -129,6 +129,9 @@ class ShmChannel(Channel):
             with contextlib.suppress(TypeError):  # an argument is a list
                 self._known[key, x.dtype, x.shape, out.shape, x is out] = plan.words, plan.description, plan
 
+    def forget_calls(self) -> None:
+        self._known.clear()
+
     def sweep(self, leftovers: Mapping[int, object]) -> None:
         for collective in (True, False):
             _shm.discard(self._core, context_of(self.route, collective))
