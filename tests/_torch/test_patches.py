@@ -58,7 +58,7 @@ torch.distributed.monitored_barrier()
 torch.distributed.destroy_process_group()
 with patches.while_tracing() as branches:
     assert branches == []
-assert len(patches._passed) == 5, patches._passed
+assert len(patches._passed) == 6, patches._passed
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0
 

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import function
+from torch.utils import dlpack
 
 from shardwise.errors import ShardwiseError
 
@@ -185,6 +186,42 @@ def share_overflows(devices_of: Callable[[Any], list[Any]], agree: Callable[[Any
 
     with _probed("GradScaler", "only some of a pipeline's stages would skip a step", works):
         kind.step, kind.unscale_, kind._unscale_grads_ = starting(kind.step), starting(kind.unscale_), unscale_together
+
+
+def intercept_memory_sharing(kind: type[Tensor], handle: Callable[..., Any]) -> None:
+    """Some calls take a tensor's memory unasked. For this kind, `handle(func, *args, **kwargs)` runs instead.
+
+    They are `plain.data = tensor`, `plain.set_(tensor)` and `to_dlpack(tensor)`, and `func` is PyTorch's own.
+    """
+    handlers = {kind: handle}
+
+    def asking(func: Callable[..., Any]) -> Any:
+        @functools.wraps(func)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            for value in (*args, *kwargs.values()):
+                if type(value) in handlers:
+                    return handlers[type(value)](func, *args, **kwargs)
+            return func(*args, **kwargs)
+
+        return call
+
+    class Data(property):
+        __name__ = "data"  # overrides name an attribute by its descriptor
+
+    def works() -> bool:
+        seen: list[Any] = []
+        plain, probe = torch.empty(0, device="cpu"), type("Probe", (Tensor,), {})
+        handlers[probe] = lambda func, *args: seen.append(func)
+        plain.data = value = plain.as_subclass(probe)
+        plain.set_(value)
+        dlpack.to_dlpack(value)
+        return len(seen) == 3
+
+    with _probed("Tensor.data, set_ and to_dlpack", "a DTensor given to them would crash the process", works):
+        data = vars(torch._C.TensorBase)["data"]
+        Tensor.data = Data(data.__get__, asking(data.__set__), data.__delete__)  # type: ignore[assignment]
+        Tensor.set_ = asking(torch._C.TensorBase.set_)  # type: ignore[method-assign]
+        torch.to_dlpack = dlpack.to_dlpack = asking(torch._C._to_dlpack)
 
 
 def register_backend(name: str, create: Callable[[Any, Any], Any]) -> None:

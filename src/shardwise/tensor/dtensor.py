@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from shardwise._torch.tensors import Function, make_wrapper, never_compiled, without_interception
+from shardwise._torch.tensors import Function, make_wrapper, never_compiled, set_data, without_interception
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout
@@ -179,7 +179,7 @@ def wrap(local: Tensor, layout: Layout) -> DTensor:
 def rebind(tensor: DTensor, local: Tensor, layout: Layout) -> None:
     """Makes `tensor` stand for another shard and layout, keeping its identity."""
     with without_interception():
-        Tensor.data.__set__(tensor, wrap(local, layout))  # type: ignore[attr-defined]
+        set_data(tensor, wrap(local, layout))
     tensor._local, tensor._layout, tensor._reduced = local, layout, None
 
 

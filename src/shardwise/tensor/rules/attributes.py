@@ -2,6 +2,8 @@
 
 from typing import Any, NoReturn
 
+import torch
+
 from shardwise._torch.tensors import without_interception
 from shardwise.errors import ShardwiseError
 from shardwise.tensor.dispatch import Op, reads_no_values, rule
@@ -14,12 +16,23 @@ from shardwise.tensor.layout import contiguous_strides
     "T.size T.shape T.ndim T.dim T.ndimension T.dtype T.device numel T.nelement T.__len__ T.element_size T.itemsize "
     "T.nbytes T.layout T.is_cpu T.is_cuda T.is_meta T.is_mps T.is_xpu T.is_xla T.is_ipu T.is_mtia T.is_maia "
     "T.is_vulkan T.is_sparse T.is_sparse_csr T.is_mkldnn T.is_quantized T.is_nested is_floating_point is_complex "
-    "is_signed get_device result_type is_same_size T.storage_offset T.__dir__ T.sparse_dim T.dense_dim"
+    "is_signed get_device T.storage_offset T.__dir__ T.sparse_dim T.dense_dim"
 )
 @reads_no_values
 def of_wrapper(func: Op, *args: Any, **kwargs: Any) -> Any:
     with without_interception():
         return func(*args, **kwargs)
+
+
+@rule("result_type is_same_size")
+@reads_no_values
+def of_stand_ins(func: Op, *args: Any, **kwargs: Any) -> Any:
+    """These are ops, which in inference mode would be given the wrapper itself."""
+
+    def stand_in(value: Any) -> Any:
+        return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, DTensor) else value
+
+    return func(*map(stand_in, args), **{name: stand_in(value) for name, value in kwargs.items()})
 
 
 @rule(
@@ -51,7 +64,9 @@ def is_contiguous(func: Op, input: DTensor, **kwargs: Any) -> bool:
     return bool(func(input._layout.stand_in(), **kwargs))
 
 
-@rule("T.data_ptr T.untyped_storage T.storage T.share_memory_ T.__dlpack__ T.is_set_to")
+@rule(
+    "T.data_ptr T.const_data_ptr T.untyped_storage T.storage T.share_memory_ T.__dlpack__ torch.to_dlpack T.is_set_to"
+)
 @reads_no_values
 def memory(func: Op, *args: Any, **kwargs: Any) -> NoReturn:
     raise ShardwiseError(

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch import patches
 from shardwise._torch.tensors import unversioned_alias
 from shardwise.errors import ShardwiseError
 from shardwise.tensor.aliasing import viewed
 from shardwise.tensor.constructors import distribute_tensor
-from shardwise.tensor.dispatch import Op, reads_no_values, rule
-from shardwise.tensor.dtensor import DTensor, rebind, wrap
+from shardwise.tensor.dispatch import RULES, Op, dispatch, ops_named, reads_no_values, rule
+from shardwise.tensor.dtensor import BEFORE_FIRST, DTensor, rebind, wrap
 from shardwise.tensor.fallback import name_of
 from shardwise.tensor.grad_reduction import tracked
 from shardwise.tensor.layout import Layout
@@ -78,7 +79,8 @@ def data(func: Op, input: DTensor) -> DTensor:
 @rule("T.data=")
 def set_data(func: Op, input: Tensor, value: Tensor) -> None:
     if not isinstance(input, DTensor):
-        raise TypeError("A plain tensor's .data cannot be a DTensor. Replace the tensor, as with nn.Parameter(value).")
+        input.data = value.detach().full_tensor()  # type: ignore[attr-defined]
+        return
     layout = input._layout
     if value.shape == layout.shape and not (isinstance(value, DTensor) and value._layout.matches(layout)):
         if isinstance(value, DTensor):
@@ -96,8 +98,20 @@ def set_(func: Op, input: Tensor, source: Any = None, *args: Any, **kwargs: Any)
     """Parametrizations give a parameter its new values in this way."""
     if not isinstance(source, Tensor) or args or kwargs:
         raise ShardwiseError("A DTensor's set_() takes only a tensor. Use .to_local() for this rank's memory.")
+    if not isinstance(input, DTensor):
+        return func(input, source.detach().full_tensor())  # type: ignore[attr-defined]
     set_data(func, input, source)
     return input
+
+
+def _intercept_memory_sharing() -> None:
+    names = "T.data T.data= T.set_"
+    rules = [RULES[op] for op in ops_named(names)]
+    patches.intercept_memory_sharing(DTensor, lambda func, *args, **kwargs: dispatch(DTensor, func, (), args, kwargs))
+    RULES.update(zip(ops_named(names), rules, strict=True))  # PyTorch now reports these calls by the patches
+
+
+BEFORE_FIRST.append(_intercept_memory_sharing)
 
 
 @rule("torch._has_compatible_shallow_copy_type")
