@@ -41,3 +41,40 @@ def test_as_strided_counts_from_the_first_element():
 def test_as_strided_refuses_to_guess_the_storage(op):
     with pytest.raises(sw.RankError, match="has no one storage"):
         assert_matches(op, [values(4, 5)], [ROWS])
+
+
+def overlapping(x):
+    """As Longformer takes its chunks."""
+    x = x.view(len(x), 2, 4, 3)
+    return x.as_strided(size=[len(x), 3, 4, 3], stride=[x.stride(0), x.stride(1) // 2, *x.stride()[2:]])
+
+
+def written_through_windows(x):
+    x = x * 1
+    x.as_strided((len(x), 3), (24, 6)).mul_(2)
+    return x
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(
+    "op",
+    [
+        overlapping,
+        lambda x: overlapping(x.transpose(0, 1).contiguous().transpose(0, 1)),
+        lambda x: overlapping(torch.cat([x, x], 2)[..., 3:]),
+        written_through_windows,
+    ],
+)
+def test_as_strided_keeps_a_dim_that_it_leaves_alone_sharded(op, rows):
+    assert_matches(op, [values(rows, 8, 3)], [ROWS], ops=[])
+
+
+def test_as_strided_gathers_only_the_dim_of_its_windows():
+    assert_matches(overlapping, [values(5, 8, 3)], [[ROWS, COLUMNS]], mesh=(2, 2), ops=["all_gather"])
+
+
+def test_an_added_product_takes_its_factors_by_name():
+    def scores(bias, query, key):
+        return bias.baddbmm(batch1=query, batch2=key, beta=0.5, alpha=2.0)
+
+    assert_matches(scores, [values(5, 1, 4), values(5, 3, 2), values(5, 2, 4)], [ROWS] * 3, ops=[])

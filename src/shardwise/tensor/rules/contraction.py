@@ -74,11 +74,24 @@ _ADDING = {
     "addmv": "m k, k -> m",
     "addr": "m, n -> m n",
 }
+_FACTORS = {
+    "addmm": "mat1 mat2",
+    "baddbmm": "batch1 batch2",
+    "addbmm": "batch1 batch2",
+    "addmv": "mat vec",
+    "addr": "vec1 vec2",
+}
 
 
 @rule(" ".join(_ADDING))
-def add_product(func: Op, input: Tensor, left: Tensor, right: Tensor, /, **scales: Any) -> Any:
-    return run_filled(_added_to, lambda *shards: func(*shards, **scales), (input, left, right), _ADDING[func.__name__])
+def add_product(func: Op, *operands: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor) -> Any:
+    names = ("input", *_FACTORS[func.__name__].split())[len(operands) :]
+    if len(operands) > 3 or named.keys() != set(names):
+        return fallback(func, *operands, **named, **({} if (beta, alpha) == (1, 1) else {"beta": beta, "alpha": alpha}))
+    operands += tuple(named[name] for name in names)
+    return run_filled(
+        _added_to, lambda *shards: func(*shards, beta=beta, alpha=alpha), operands, _ADDING[func.__name__]
+    )
 
 
 rule(" ".join(f"T.{name}_" for name in _ADDING))(through_copy)

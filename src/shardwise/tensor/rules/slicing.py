@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.errors import ShardwiseError
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
@@ -144,19 +143,6 @@ def unfold(func: Op, input: DTensor, dimension: int, size: int, step: int) -> DT
     shardings = [() if dim == dimension % input.ndim else sharding for dim, sharding in enumerate(layout.shardings)]
     target = Layout(layout.mesh, result.shape, (*shardings, ()), layout.partial).like(result)
     return view_of(input, func(input._local, dimension, size, step), target)
-
-
-@rule("as_strided as_strided_ as_strided_copy as_strided_scatter")
-def as_strided(func: Op, input: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """A gathered copy has the one-device strides, but nothing of the storage before it or between its elements."""
-    offset = args[3 if "scatter" in func.__name__ else 2 :]
-    absolute = any(each is not None for each in (*offset, kwargs.get("storage_offset")))
-    if isinstance(input, DTensor) and (absolute or input._layout.dense is not input._layout):
-        raise ShardwiseError(
-            f"{func.__name__} cannot take a storage_offset, or a view with gaps, since a DTensor has no one storage. "
-            "Slice a .contiguous() tensor to where the window starts, or use unfold or .full_tensor()."
-        )
-    return fallback(func, input, *args, **kwargs)
 
 
 def _with_part_replaced(input: Tensor, src: Tensor, dim: int, entry: Any) -> Tensor:

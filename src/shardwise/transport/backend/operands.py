@@ -74,7 +74,7 @@ def overwrite(tensor: Tensor, value: Tensor) -> None:
 
 def pack_sparse(tensor: Tensor) -> bytes:
     tensor = tensor.detach().cpu().coalesce()
-    values = tensor.values().contiguous().flatten()
+    values = tensor.values().clone(memory_format=torch.contiguous_format).flatten()
     return pickle.dumps((tensor.indices().numpy(), values.view(torch.uint8).numpy() if len(values) else None))
 
 
