@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardwise.runtime import open_files
 from shardwise.transport.group import Event, Fabric
 from shardwise.transport.simulated import Simulation
 
@@ -141,6 +142,7 @@ def _join(timeout: float | None) -> World:
         torch.cuda.set_device(device)
     adopted = dist.is_initialized()
     if not adopted:
+        open_files.check_join(int(os.environ["WORLD_SIZE"]))
         # Start-up is no wait for a peer's call: a short timeout must not fail a job whose ranks are slow to import.
         patience = timedelta(seconds=max(timeout or 0, 1800))
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=patience)

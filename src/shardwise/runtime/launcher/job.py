@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from shardwise.errors import ShardwiseError
+from shardwise.runtime import open_files
 from shardwise.runtime.launcher.supervisor import Orders
 from shardwise.runtime.reports import NOTICE, Failure, Notice
 
@@ -63,6 +64,7 @@ def run_job(
     The modules in `preload` are imported once for all the ranks. The first Ctrl-C or SIGTERM is passed on to the ranks,
     and the second kills them.
     """
+    open_files.check_launch(ranks)
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(_caught_signals())
         *files, order_file = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(ranks + 1))
