@@ -212,7 +212,8 @@ def intercept_memory_sharing(kind: type[Tensor], handle: Callable[..., Any]) -> 
         seen: list[Any] = []
         plain, probe = torch.empty(0, device="cpu"), type("Probe", (Tensor,), {})
         handlers[probe] = lambda func, *args: seen.append(func)
-        plain.data = value = plain.as_subclass(probe)
+        value: Any = plain.as_subclass(probe)
+        plain.data = value
         plain.set_(value)
         dlpack.to_dlpack(value)
         return len(seen) == 3

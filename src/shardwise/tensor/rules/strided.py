@@ -66,7 +66,7 @@ def _windows(input: DTensor, size: Sequence[int], stride: Sequence[int]) -> DTen
     if not _is_without_overlap(input.shape, strides):  # autograd would spread a gradient over all that overlap
         return None
 
-    merged = input.permute([*kept, *others])
+    merged: Any = input.permute([*kept, *others])
     shape = [*(input.shape[dim] for dim in kept), *(length for length, _ in runs)]
     shardings = [layout.shardings[dim] for dim in kept]
     merged = view_in(merged, merged._layout.unsharded(lost)) if lost else merged
