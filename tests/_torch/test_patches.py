@@ -56,9 +56,11 @@ assert x.grad.full_tensor().tolist() == [3, 3]
 torch.distributed.init_process_group("shardwise", store=torch.distributed.HashStore(), rank=0, world_size=1)
 torch.distributed.monitored_barrier()
 torch.distributed.destroy_process_group()
+patches.route_norms(print, print)
+patches.share_overflows(print, print)
 with patches.while_tracing() as branches:
     assert branches == []
-assert len(patches._passed) == 6, patches._passed
+assert len(patches._passed) == 8, patches._passed
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0
 

@@ -103,10 +103,14 @@ def _agree_on_overflow(optimizer: Optimizer, found: Tensor) -> None:
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     """PyTorch's own optimizers are known. Any other is watched in its first step."""
-    if isinstance(optimizer, LBFGS) or vars(optimizer).get(_MIXES):
-        if _stepped_by(optimizer):
-            _refuse(optimizer)
-        return
+    if (isinstance(optimizer, LBFGS) or vars(optimizer).get(_MIXES)) and _stepped_by(optimizer):
+        _refuse(optimizer)
+    outer, watch = _watching.get()
+    if outer is not None:
+        if _is_running(outer):  # this is the step of a base class, or of an optimizer inside
+            return
+        _watching.set((None, None))  # that step raised, so it had no hook at its end
+        watch.__exit__(None, None, None)
     if _MIXES in vars(optimizer) or type(optimizer).__module__.startswith("torch.optim."):
         return
     states, step = _stepped_by(optimizer), sys._getframe(1)
@@ -115,22 +119,24 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
         return
 
     def is_on() -> bool:
-        """A step that raises has no hook at its end, and a closure's forward is no part of it."""
-        return any(frame is step for frame, _ in traceback.walk_stack(None)) and not any(each.busy for each in states)
+        return _is_running(step) and not any(each.busy for each in states)  # a closure's forward is no part of it
 
     owned = {id(each): [each, each.grad, *optimizer.state.get(each, {}).values()] for each in parameters}
-    vars(optimizer)[_MIXES] = False
     _watching.set((step, Mixing(owned, is_on).__enter__()))
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     step, watch = _watching.get()
-    if step is sys._getframe(1):  # and not the step of a base class, or of an optimizer inside
+    if step is sys._getframe(1):
         _watching.set((None, None))
         watch.__exit__(None, None, None)
         vars(optimizer)[_MIXES] = watch.found
         if watch.found:
             _refuse(optimizer)
+
+
+def _is_running(frame: Any) -> bool:
+    return any(each is frame for each, _ in traceback.walk_stack(None))
 
 
 def _refuse(optimizer: Optimizer) -> NoReturn:

@@ -59,7 +59,7 @@ def test_fp8_weights_get_their_scales(tmp_path):
 
 @pytest.mark.parametrize(
     ("dtype", "extra"),
-    [(torch.int8, "steps"), (torch.float8_e4m3fn, "weight_scale"), (torch.float8_e4m3fn, "weight_scale_inv")],
+    [(torch.int8, "steps"), *((torch.float8_e4m3fn, name) for name in ("scale", "weight_scale", "weight_scale_inv"))],
 )
 def test_other_quantized_files_are_refused(dtype, extra, tmp_path):
     save_file({"weight": torch.ones(6, 5).to(dtype), extra: torch.ones(4, 4)}, tmp_path / "model.safetensors")

@@ -206,7 +206,8 @@ def exports(model: nn.Module, likes: Mapping[str, Tensor]) -> list[Export]:
 
 def adapter_names(model: nn.Module, likes: Mapping[str, Tensor]) -> set[str] | None:
     """The names that peft would save, or None for a model that has no adapters."""
-    if not is_peft_class(type(model)) and not vars(model).get("_hf_peft_config_loaded"):
+    was_added = is_transformers_model(model) and vars(model).get("_hf_peft_config_loaded")
+    if not is_peft_class(type(model)) and not was_added:
         return None
     from peft import get_peft_model_state_dict
 

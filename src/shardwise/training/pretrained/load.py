@@ -15,7 +15,7 @@ from shardwise.tensor.layout import Layout
 from shardwise.training.models import huggingface
 from shardwise.training.pretrained.files import settings_beside, weight_files
 from shardwise.training.pretrained.initial_values import initial_values
-from shardwise.training.pretrained.quantized import dequantized, refuse_integers
+from shardwise.training.pretrained.quantized import dequantized, refuse_codes
 from shardwise.training.safetensors_files import Stored, list_tensors
 from shardwise.training.state import TensorInfo
 
@@ -35,7 +35,7 @@ class Reader:
         shapes = {without_wrappers(name): shape for name, shape in names.items()}
         matched, unused = huggingface.match(model, shapes, dequantized(files, shapes, weights))
         found = {name: matched[own] for name in names if (own := without_wrappers(name)) in matched}
-        refuse_integers(infos, found, weights)
+        refuse_codes(infos, found, unused, weights)
         for name, source in found.items():
             if source.shape != names[name]:
                 raise CheckpointError(

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from os import PathLike
 
 import torch
@@ -23,13 +23,17 @@ _FIX = "Give weights that are not quantized, or dequantize these with the librar
 
 
 def dequantized(
-    stored: Mapping[str, Stored], wanted: Container[str], weights: str | PathLike[str]
+    stored: Mapping[str, Stored], wanted: Collection[str], weights: str | PathLike[str]
 ) -> dict[str, Source]:
     """The files' tensors with their scales applied. A model that has a place for a scale applies it itself."""
-    if odd := next((key for key in stored if _OTHER_SCHEMES.search(key) and key not in wanted), None):
+
+    def has_no_place(key: str) -> bool:
+        return not any(name.endswith(key) or key.endswith(name) for name in wanted)
+
+    if odd := next((key for key in stored if _OTHER_SCHEMES.search(key) and has_no_place(key)), None):
         raise CheckpointError(f"{weights} is quantized in a way that shardwise cannot read: it has {odd}. {_FIX}")
     found: dict[str, Source] = dict(stored)
-    scales = [key for key in stored if key.endswith(_SCALE) and key not in wanted]
+    scales = [key for key in stored if key.endswith(_SCALE) and has_no_place(key)]
     config = (settings_beside(weights, "config.json") if scales else None) or {}
     given = (config.get("quantization_config") or {}).get("weight_block_size")
     for key in scales:
@@ -44,11 +48,18 @@ def dequantized(
     return found
 
 
-def refuse_integers(infos: Iterable[TensorInfo], found: Mapping[str, Source], weights: str | PathLike[str]) -> None:
-    """Integers in the place of a floating-point parameter are codes, whatever their scales are called."""
-    for name in (name for info in infos if info.is_parameter and info.dtype.is_floating_point for name in info.names):
-        if isinstance(source := found.get(name), Stored) and not source.dtype.is_floating_point:
-            raise CheckpointError(f"{weights} is quantized: it has {name} as {source.dtype}. {_FIX}")
+def refuse_codes(
+    infos: Iterable[TensorInfo], found: Mapping[str, Source], unused: Collection[str], weights: str | PathLike[str]
+) -> None:
+    """A scheme that is not known by name still has integers for a parameter, or FP8 with scales left over."""
+    for info in (info for info in infos if info.is_parameter and info.dtype.is_floating_point):
+        for name in info.names:
+            if not isinstance(source := found.get(name), Stored) or source.dtype == info.dtype:
+                continue
+            if not source.dtype.is_floating_point:
+                raise CheckpointError(f"{weights} is quantized: it has {name} as {source.dtype}. {_FIX}")
+            if source.dtype.itemsize == 1 and (scale := next((key for key in unused if "scale" in key), None)):
+                raise CheckpointError(f"{weights} is quantized, but it is not clear what {scale} scales. {_FIX}")
 
 
 def _block(shape: tuple[int, ...], counts: tuple[int, ...], given: list[int] | None) -> tuple[int, ...] | None:
