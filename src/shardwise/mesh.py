@@ -6,15 +6,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from shardwise.runtime.process_groups import new_process_group, process_group
 from shardwise.runtime.world import World, current
 from shardwise.transport.group import Group
+
+
+class UsageError(ValueError, RuntimeError):
+    """A bad argument for which code written for PyTorch expects a RuntimeError."""
+
+
+class _AxisError(UsageError, KeyError):
+    __str__ = ValueError.__str__  # a KeyError would show its message in quotes
 
 
 class DeviceMesh:
     """A grid of any ranks in any order. Making one never communicates, so ranks outside it need not take part.
 
-    Equal meshes are one object on each rank, which lets plans compare and hash them by identity.
+    Equal meshes are one object on each rank, which lets plans compare and hash them by identity. Within `with mesh:` it
+    is the default `device_mesh`. `backend_override` has a (backend, options) pair for each axis's `get_group`; the
+    members of an axis for which either is not None make that group at once.
     """
 
     device_type: str
@@ -25,13 +37,22 @@ class DeviceMesh:
     _coordinate: tuple[int, ...] | None
     _world: World
     _groups: dict[tuple[int, ...], Group]
+    _process_groups: dict[int, Any]  # those that the user chose, by axis
+    _flattened: dict[str, "DeviceMesh"]
 
-    def __new__(cls, device_type: str, mesh: Any, *, mesh_dim_names: Sequence[str] | None = None) -> "DeviceMesh":
+    def __new__(
+        cls,
+        device_type: str,
+        mesh: Any = None,
+        *,
+        mesh_dim_names: Sequence[str] | None = None,
+        backend_override: Sequence[tuple[str | None, Any]] | None = None,
+    ) -> "DeviceMesh":
         world = current()
         shape, ranks = _read_grid(mesh, world.size)
         names = None if mesh_dim_names is None else tuple(mesh_dim_names)
         if names is not None and not len(names) == len(set(names)) == len(shape):
-            raise ValueError(f"A mesh of shape {shape} needs {len(shape)} different axis names, not {names}.")
+            raise UsageError(f"A mesh of shape {shape} needs {len(shape)} different axis names, not {names}.")
         device_type = torch.device(device_type).type
         known = world.state.setdefault(DeviceMesh, {})
         key = (device_type, shape, ranks, names)
@@ -41,8 +62,25 @@ class DeviceMesh:
             self.ndim = len(shape)
             self._coordinate = self._coordinate_of(world.rank)
             self._world = world
-            self._groups = {}
+            self._groups, self._process_groups, self._flattened = {}, {}, {}
+        if backend_override is not None:
+            known[key]._override_backends(backend_override)
         return known[key]
+
+    @staticmethod
+    def from_group(
+        group: Any, device_type: str, mesh: Any = None, *, mesh_dim_names: Sequence[str] | None = None
+    ) -> "DeviceMesh":
+        """The mesh of a process group's ranks. A list of groups, one for each axis, needs the grid as `mesh`."""
+        groups = list(group) if isinstance(group, list | tuple) else [group]
+        members = [each.ranks if isinstance(each, Group) else dist.get_process_group_ranks(each) for each in groups]
+        if mesh is None and len(groups) != 1:
+            raise ValueError(f"{len(groups)} groups do not tell where the other ranks are. Give the grid as mesh=.")
+        made = DeviceMesh(device_type, members[0] if mesh is None else mesh, mesh_dim_names=mesh_dim_names)
+        if [made._ranks_along((axis,)) for axis in range(made.ndim)] != list(map(tuple, members)):
+            raise ValueError(f"The groups {members} are not this rank's axes of {made}. Give one for each, in order.")
+        made._process_groups.update(enumerate(groups))
+        return made
 
     @property
     def mesh(self) -> torch.Tensor:
@@ -59,18 +97,44 @@ class DeviceMesh:
 
     def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
         """This rank's place along one axis."""
-        if mesh_dim is None and self.ndim > 1:
-            raise ValueError(f"{self} has several axes. Say which one is meant.")
-        return self._inside()[self._axis(mesh_dim or 0)]
+        return self._inside()[self._one_axis(mesh_dim)]
+
+    def get_rank(self) -> int:
+        """This rank's number in the job."""
+        return self._world.rank
+
+    def get_group(self, mesh_dim: int | str | None = None) -> Any:
+        """This rank's `torch.distributed` group along one axis. Under `simulate`, only shardwise's calls take it."""
+        if mesh_dim in self._flattened:
+            return self._flattened[mesh_dim].get_group()
+        axis = self._one_axis(mesh_dim)
+        if axis in self._process_groups:
+            return self._process_groups[axis]
+        return process_group(self._world, self._ranks_along((axis,)), self.device_type)
+
+    def get_all_groups(self) -> list[Any]:
+        """The `get_group` of each axis."""
+        return [self.get_group(axis) for axis in range(self.ndim)]
 
     def __getitem__(self, names: str | tuple[str, ...]) -> "DeviceMesh":
         """The sub-mesh along the named axes that holds this rank. Outside the mesh, the first such sub-mesh."""
         names = names if isinstance(names, tuple) else (names,)
+        if len(names) == 1 and names[0] in self._flattened:
+            return self._flattened[names[0]]
         axes = tuple(self._axis(name) for name in names)
         ranks = [self._rank_at(place) for place in self._along(axes, self._coordinate or (0,) * self.ndim)]
         grid = torch.tensor(ranks, device="cpu").view([self.shape[axis] for axis in axes])
         kept = None if self.mesh_dim_names is None else [self.mesh_dim_names[axis] for axis in axes]
-        return DeviceMesh(self.device_type, grid, mesh_dim_names=kept)
+        part = DeviceMesh(self.device_type, grid, mesh_dim_names=kept)
+        part._process_groups.update({axes.index(a): group for a, group in self._process_groups.items() if a in axes})
+        return part
+
+    def __enter__(self) -> "DeviceMesh":
+        current().state.setdefault(given_or_entered, []).append(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        current().state[given_or_entered].pop()
 
     def __repr__(self) -> str:
         if self.mesh_dim_names is None:
@@ -86,7 +150,32 @@ class DeviceMesh:
             return names.index(axis)
         if isinstance(axis, int) and -self.ndim <= axis < self.ndim:
             return axis % self.ndim
-        raise ValueError(f"The mesh has no axis {axis!r}. Its axes are {list(names or range(self.ndim))}.")
+        raise _AxisError(f"The mesh has no axis {axis!r}. Its axes are {list(names or range(self.ndim))}.")
+
+    def _one_axis(self, axis: int | str | None) -> int:
+        if axis is None and self.ndim > 1:
+            raise UsageError(f"{self} has several axes. Say which one is meant.")
+        return self._axis(axis or 0)
+
+    def _flatten(self, mesh_dim_name: str | None = None) -> "DeviceMesh":
+        """These ranks on one axis, which the meshes that this one is a slice of then know by name, as in PyTorch."""
+        names = self.mesh_dim_names
+        if names is None:
+            raise UsageError(f"{self} has no axis names to flatten. Make it with mesh_dim_names=.")
+        name = mesh_dim_name or "_".join(names)
+        flat = DeviceMesh(self.device_type, self._ranks, mesh_dim_names=(name,))
+        wider = [each for each in self._world.state[DeviceMesh].values() if {*names} <= {*(each.mesh_dim_names or ())}]
+        for other in [each for each in wider if each[names] is self and flat is not self]:
+            if name in other.mesh_dim_names or other._flattened.setdefault(name, flat) is not flat:
+                raise UsageError(f"{other} has an axis {name!r} already. Give the flattened one another name.")
+        return flat
+
+    def _override_backends(self, choices: Sequence[tuple[str | None, Any]]) -> None:
+        if len(choices) != self.ndim or not all(isinstance(each, tuple) and len(each) == 2 for each in choices):
+            raise ValueError(f"backend_override needs a (backend, options) pair for each of {self.ndim} axes.")
+        for axis, choice in enumerate(choices):
+            if choice != (None, None) and self._coordinate is not None:
+                self._process_groups[axis] = new_process_group(self._world, self._ranks_along((axis,)), *choice)
 
     def _inside(self) -> tuple[int, ...]:
         if self._coordinate is None:
@@ -113,12 +202,24 @@ class DeviceMesh:
             found.append(tuple(moved.get(axis, place) for axis, place in enumerate(through)))
         return found
 
+    def _ranks_along(self, axes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(self._rank_at(place) for place in self._along(axes, self._inside()))
+
     def _group(self, axes: tuple[int, ...]) -> Group:
         """This rank and those that differ from it only on `axes`."""
         if axes not in self._groups:
-            ranks = tuple(self._rank_at(place) for place in self._along(axes, self._inside()))
-            self._groups[axes] = self._world.group(ranks)
+            self._groups[axes] = self._world.group(self._ranks_along(axes))
         return self._groups[axes]
+
+
+def given_or_entered(mesh: DeviceMesh | None) -> DeviceMesh:
+    """`mesh`, or else that of the innermost `with mesh:`."""
+    if mesh is not None:
+        return mesh
+    entered = current().state.get(given_or_entered)
+    if not entered:
+        raise UsageError("No mesh is given. Pass device_mesh=, or make the call within `with mesh:`.")
+    return entered[-1]
 
 
 def make_mesh(spec: str | None = None, /, *, device_type: str | None = None, **sizes: int) -> DeviceMesh:
@@ -174,7 +275,7 @@ def _read_grid(mesh: Any, world_size: int) -> tuple[tuple[int, ...], tuple[int, 
     ranks = tuple(grid.flatten().tolist())
     valid = all(type(rank) is int and 0 <= rank < world_size for rank in ranks)
     if not ranks or not valid or len(set(ranks)) != len(ranks):
-        raise ValueError(f"A mesh holds different ranks from 0 to {world_size - 1}, but this one is {grid.tolist()}.")
+        raise UsageError(f"A mesh holds different ranks from 0 to {world_size - 1}, but this one is {grid.tolist()}.")
     return tuple(grid.shape), ranks
 
 
