@@ -10,10 +10,11 @@ from shardwise._torch.pytree import tree_flatten, tree_unflatten
 from shardwise._torch.tensors import OpOverload, OpOverloadPacket, never_compiled
 from shardwise.tensor.constructors import learned_layout
 from shardwise.tensor.dispatch import RULES
-from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.operands import lifted, mesh_of, result_of
 from shardwise.tensor.placements import Placement
 from shardwise.tensor.redistribute import connected
+from shardwise.tensor.reduce_ops import as_sums, with_reduce_ops
 from shardwise.tensor.solver import equation, run
 
 
@@ -48,7 +49,9 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
             if isinstance(output, Tensor) != (placements is not None):
                 raise ValueError("out_placements needs placements for each tensor output, and None for any other.")
             if placements is not None:
-                output = result_of(connected(output, shards), learned_layout(output, mesh, placements))
+                layout, output = learned_layout(output, mesh, as_sums(placements)), connected(output, shards)
+                plain_sum = as_sums(placements) == tuple(placements)
+                output = result_of(output, layout) if plain_sum else with_reduce_ops(wrap(output, layout), placements)
             results.append(output)
         return tree_unflatten(results, structure)
 

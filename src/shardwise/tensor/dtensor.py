@@ -12,7 +12,7 @@ from shardwise._torch.tensors import Function, make_wrapper, never_compiled, set
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.placements import Placement, to_placements
+from shardwise.tensor.placements import Placement, Placements, to_placements
 
 
 class Reduced(NamedTuple):
@@ -36,6 +36,7 @@ class DTensor(Tensor):
     _leaf: Any = None  # a grad_reduction.Leaf, once this leaf requires a gradient
     _mirror: Any = None  # an aliasing.Mirror, if this stands for a view whose data had to move
     _reduced: Reduced | None = None
+    _terms: Any = None  # a reduce_ops.Terms, if this was made from a partial result that is no plain sum
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "DTensor":
         raise TypeError("Make a DTensor with sw.distribute_tensor, sw.DTensor.from_local, sw.zeros or the like.")
@@ -43,22 +44,50 @@ class DTensor(Tensor):
     # These four need modules that build on this class, which supply their bodies with `implements`.
 
     @staticmethod
-    def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Placement] | None = None) -> "DTensor":
-        """The tensor whose shard on this rank is `local`. The ranks exchange lengths that the placements leave open."""
+    def from_local(
+        local: Tensor | None = None,
+        device_mesh: DeviceMesh | None = None,
+        placements: Placements = None,
+        *,
+        run_check: bool = False,
+        shape: Sequence[int] | None = None,
+        stride: Sequence[int] | None = None,
+        grad_placements: Placements = None,
+        local_tensor: Tensor | None = None,
+    ) -> "DTensor":
+        """The tensor whose shard on this rank is `local`, which PyTorch calls `local_tensor`.
+
+        The ranks exchange the lengths that the placements leave open, unless the whole tensor's `shape` and `stride`
+        are given. `run_check` compares the ranks' shards' kinds, and gives all replicas the first one's values.
+        `local` gets its gradient in `grad_placements`: by default the same ones, with a partial sum's replicated.
+        """
         raise NotImplementedError
 
-    def to_local(self) -> Tensor:
-        """This rank's shard, which shares its memory. Replicas are taken to be used alike, and count once."""
+    def to_local(self, *, grad_placements: Placements = None) -> Tensor:
+        """This rank's shard, which shares its memory. Replicas are taken to be used alike, and count once.
+
+        Where each makes only a part of the gradient, say so with a `Partial()` in `grad_placements`.
+        """
         raise NotImplementedError
 
-    def full_tensor(self) -> Tensor:
-        """A copy of the whole tensor. Every rank is taken to use it alike, and its gradient counts once."""
+    def full_tensor(self, *, grad_placements: Placements = None) -> Tensor:
+        """A copy of the whole tensor. Its gradient counts once, unless `grad_placements` says to sum the ranks'."""
         raise NotImplementedError
 
     def redistribute(
-        self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
+        self,
+        device_mesh: DeviceMesh | None = None,
+        placements: Placements = None,
+        *,
+        async_op: bool = False,
+        forward_dtype: torch.dtype | None = None,
+        backward_dtype: torch.dtype | None = None,
     ) -> "DTensor":
-        """The same value, sharded in another way or held by another mesh. It is differentiable."""
+        """The same value, sharded in another way or held by another mesh. It is differentiable.
+
+        The shards travel and stay in `forward_dtype`, and their gradients travel in `backward_dtype`. The result is
+        complete when the call returns, with or without `async_op`.
+        """
         raise NotImplementedError
 
     @property
@@ -69,7 +98,15 @@ class DTensor(Tensor):
     @property
     def placements(self) -> tuple[Placement, ...]:
         """A `Shard`, `Replicate` or `Partial` for each axis of the mesh."""
+        if self._terms is not None and self._terms.describes(self):
+            return self._terms.placements
         return to_placements(self._layout)
+
+    @property
+    def _local_tensor(self) -> Tensor:
+        """Private in PyTorch too, but many scripts read it."""
+        with torch.no_grad():
+            return self.to_local()
 
     # Models ask for these all the time, so they skip the dispatch.
 
@@ -109,7 +146,8 @@ class DTensor(Tensor):
         if not self.is_leaf:
             raise RuntimeError("Only leaf tensors support deepcopy. Use .detach().clone() for a computed one.")
         with torch.no_grad():
-            shard = self._local.detach() if self._layout.outside else self.to_local()
+            plain: Any = self.detach()  # whose shard is that of its layout, whatever its reduce op was
+            shard = self._local.detach() if self._layout.outside else plain.to_local()
         twin = memo[id(self)] = wrap(copy.deepcopy(shard, memo), self._layout)
         twin.requires_grad_(self.requires_grad)
         if self.requires_grad and self.grad is not None and not isinstance(self, torch.nn.Parameter):

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from shardwise._torch.tensors import never_compiled
-from shardwise.mesh import DeviceMesh
+from shardwise.mesh import DeviceMesh, given_or_entered
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.placements import Placements, to_layout
 
@@ -17,8 +17,9 @@ class _Factory(Protocol):
         self,
         *size: Any,
         dtype: torch.dtype | None = None,
+        layout: torch.layout = torch.strided,
         requires_grad: bool = False,
-        device_mesh: DeviceMesh,
+        device_mesh: DeviceMesh | None = None,
         placements: Placements = None,
     ) -> DTensor: ...
 
@@ -28,17 +29,20 @@ def _factory(name: str, fill: Callable[[DTensor], Any]) -> _Factory:
     def make(
         *size: Any,
         dtype: torch.dtype | None = None,
+        layout: torch.layout = torch.strided,
         requires_grad: bool = False,
-        device_mesh: DeviceMesh,
+        device_mesh: DeviceMesh | None = None,
         placements: Placements = None,
     ) -> DTensor:
         lengths = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
         shape = [operator.index(length) for length in lengths]
         if min(shape, default=0) < 0:
             raise ValueError(f"A tensor cannot have the size {shape}. Lengths are at least 0.")
-        layout = to_layout(device_mesh, shape, placements)
-        device = "meta" if layout.outside else device_mesh.device_type
-        result = wrap(torch.empty(layout.local_shape, dtype=dtype, device=device), layout)
+        if layout is not torch.strided:
+            raise ValueError(f"A sharded tensor is dense, and cannot be {layout}. Leave layout out.")
+        sharded = to_layout(given_or_entered(device_mesh), shape, placements)
+        device = "meta" if sharded.outside else sharded.mesh.device_type
+        result = wrap(torch.empty(sharded.local_shape, dtype=dtype, device=device), sharded)
         fill(result)
         result.requires_grad_(requires_grad)
         return result
@@ -60,12 +64,13 @@ def full(
     fill_value: Any,
     *,
     dtype: torch.dtype | None = None,
+    layout: torch.layout = torch.strided,
     requires_grad: bool = False,
-    device_mesh: DeviceMesh,
+    device_mesh: DeviceMesh | None = None,
     placements: Placements = None,
 ) -> DTensor:
     """Like `torch.full`, sharded over `device_mesh`."""
     dtype = dtype or torch.full((), fill_value, device="cpu").dtype
-    result = empty(size, dtype=dtype, device_mesh=device_mesh, placements=placements)
+    result = empty(size, dtype=dtype, layout=layout, device_mesh=device_mesh, placements=placements)
     result.fill_(fill_value).requires_grad_(requires_grad)
     return result

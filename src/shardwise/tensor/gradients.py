@@ -11,8 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.tensors import version
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.redistribute import combine, move
+
+_SHARE_OF = "_shardwise_share_of"  # on a gradient's storage: the mesh and axes whose ranks have shares of one value
 
 
 def gradient_layout(layout: Layout) -> Layout:
@@ -39,7 +42,28 @@ def inner_gradient(shard: Tensor, source: Layout, owner: Layout) -> Tensor:
         return shard
     common = tuple(axis for axis in owner.replicated if axis in source.replicated)
     shard = move(shard, source, owner.with_partial([axis for axis in owner.replicated if axis not in common]))
-    return shard * share(owner, common) if common else shard
+    return own_share(shard, owner, common) if common else shard
+
+
+def own_share(grad: Tensor, owner: Layout, axes: tuple[int, ...]) -> Tensor:
+    """This rank's `share` of `grad`, which the replicas along `axes` have in common. `known_gradient` can tell it."""
+    grad = grad * share(owner, axes)
+    if grad.layout is torch.strided:
+        setattr(grad.untyped_storage(), _SHARE_OF, (owner.mesh, axes, version(grad)))
+    return grad
+
+
+def known_gradient(grad: Tensor, owner: Layout) -> tuple[Tensor, Layout]:
+    """The true gradient for `owner` and its layout, from the one that autograd holds. It never communicates.
+
+    It is replicated along the axes where `grad` is still what `own_share` made, or a view of it, and a
+    partial sum along the other replicated ones. Adding to a share, as autograd does for a second use, ends that.
+    """
+    if grad.layout is torch.strided and not torch.is_grad_enabled():
+        mesh, axes, made = getattr(grad.untyped_storage(), _SHARE_OF, (None, (), None))
+        if mesh is owner.mesh and made is not None and made == version(grad) and {*axes} <= {*owner.replicated}:
+            return grad / share(owner, axes), owner.with_partial({*owner.replicated} - {*axes})
+    return grad, gradient_layout(owner)
 
 
 def enter(plain: Tensor, layout: Layout) -> Tensor:

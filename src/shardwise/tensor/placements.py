@@ -4,9 +4,9 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from shardwise.mesh import DeviceMesh
+from shardwise.mesh import DeviceMesh, UsageError
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.sharding import Factor, Sharding, blocks_of, chunk_sizes, outer_part, scaled
 
@@ -22,9 +22,9 @@ class Placement:
         """Whether this is `Replicate()`."""
         return isinstance(self, Replicate)
 
-    def is_partial(self) -> bool:
-        """Whether this is `Partial()`."""
-        return isinstance(self, Partial)
+    def is_partial(self, reduce_op: str | None = None) -> bool:
+        """Whether this is a `Partial`, with `reduce_op` if one is given."""
+        return isinstance(self, Partial) and reduce_op in (None, self.reduce_op)
 
 
 Placements = Sequence[Placement] | None
@@ -35,9 +35,23 @@ class Replicate(Placement):
     """Every rank along the axis holds the same values."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Partial(Placement):
-    """A partial sum: the value is the sum of what the ranks along the axis hold."""
+    """A partial sum: the value is the sum of what the ranks along the axis hold.
+
+    `from_local` and the outputs of `local_map` also take the `reduce_op` "avg", "min", "max" or "product".
+    """
+
+    LINEAR_REDUCE_OPS: ClassVar = ("sum", "avg")
+    ALL_REDUCE_OPS: ClassVar = (*LINEAR_REDUCE_OPS, "min", "max", "product")
+    reduce_op: str = "sum"
+
+    def __post_init__(self) -> None:
+        if self.reduce_op not in self.ALL_REDUCE_OPS:
+            raise ValueError(f"reduce_op is one of {', '.join(self.ALL_REDUCE_OPS)}, not {self.reduce_op!r}.")
+
+    def __repr__(self) -> str:
+        return "Partial()" if self.reduce_op == "sum" else f"Partial({self.reduce_op!r})"
 
 
 class _Seen(NamedTuple):
@@ -71,6 +85,12 @@ class Shard(Placement):
             object.__setattr__(self, "sizes", tuple(operator.index(size) for size in self.sizes))
         if operator.index(self.blocks) < 1 or operator.index(self.unit) < 1 or min(self.sizes or (0,)) < 0:
             raise ValueError(f"{self} cannot be: blocks and unit must be at least 1, and sizes at least 0.")
+
+    @staticmethod
+    def local_shard_size_and_offset(curr_local_size: int, num_chunks: int, rank: int) -> tuple[int, int]:
+        """The length and the start of shard `rank`, where a length is split as by `torch.chunk`."""
+        sizes = chunk_sizes(curr_local_size, num_chunks)
+        return sizes[rank], sum(sizes[:rank])
 
     def _split(self, outer: Sequence[int], ranks: int) -> tuple[int, ...]:
         """The lengths left when each of the lengths `outer` is split over `ranks` ranks."""
@@ -140,6 +160,9 @@ def shards_by_dim(placements: Sequence[Placement], ndim: int) -> dict[int, list[
 def to_layout(mesh: DeviceMesh, shape: Sequence[int], placements: Placements) -> Layout:
     placements = checked(mesh, placements)
     partial = tuple(axis for axis, each in enumerate(placements) if each.is_partial())
+    for axis in partial:
+        if not placements[axis].is_partial("sum"):
+            raise UsageError(f"{placements[axis]} can only describe shards that you have. Use DTensor.from_local.")
     return Layout(mesh, shape, to_shardings(mesh.shape, shape, placements), partial)
 
 

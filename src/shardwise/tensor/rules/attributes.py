@@ -16,7 +16,7 @@ from shardwise.tensor.layout import contiguous_strides
     "T.size T.shape T.ndim T.dim T.ndimension T.dtype T.device numel T.nelement T.__len__ T.element_size T.itemsize "
     "T.nbytes T.layout T.is_cpu T.is_cuda T.is_meta T.is_mps T.is_xpu T.is_xla T.is_ipu T.is_mtia T.is_maia "
     "T.is_vulkan T.is_sparse T.is_sparse_csr T.is_mkldnn T.is_quantized T.is_nested is_floating_point is_complex "
-    "is_signed get_device T.storage_offset T.__dir__ T.sparse_dim T.dense_dim"
+    "is_signed get_device T.storage_offset T.__dir__"
 )
 @reads_no_values
 def of_wrapper(func: Op, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +37,7 @@ def of_stand_ins(func: Op, *args: Any, **kwargs: Any) -> Any:
 
 @rule(
     "T.requires_grad T.is_leaf T.grad_fn T.retains_grad T.retain_grad T.output_nr T._version is_conj is_neg "
-    "is_inference T.is_pinned T.is_shared T.record_stream T.grad_dtype T.grad_dtype="
+    "is_inference T.is_pinned T.is_shared T.record_stream T.grad_dtype T.grad_dtype= T.sparse_dim T.dense_dim"
 )
 @reads_no_values
 def of_shard(func: Op, input: DTensor, *args: Any) -> Any:

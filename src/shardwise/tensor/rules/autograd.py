@@ -14,7 +14,7 @@ from shardwise.tensor.dispatch import Op, reads_no_values, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.grad_reduction import gradient_of, tracked
-from shardwise.tensor.gradients import inner_gradient, share
+from shardwise.tensor.gradients import inner_gradient, own_share
 from shardwise.tensor.operands import finished, moved
 
 
@@ -164,7 +164,7 @@ def _seeded(outputs: Any, given: Any) -> tuple[list[Any], list[Any]]:
         if layout is not None and seed is None and output.requires_grad:
             if output.numel() != 1 or output.is_complex():
                 raise RuntimeError("grad can be implicitly created only for real scalar outputs")
-            seeds.append(torch.full_like(output._local, share(layout, layout.replicated)))
+            seeds.append(own_share(torch.ones_like(output._local), layout, layout.replicated))
         elif layout is not None and seed is not None and seed.shape != layout.shape:
             raise RuntimeError(
                 f"A gradient of shape {list(seed.shape)} does not fit an output of {list(layout.shape)}."

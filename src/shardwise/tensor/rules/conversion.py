@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise._torch import patches
 from shardwise._torch.tensors import unversioned_alias
 from shardwise.errors import ShardwiseError
-from shardwise.tensor.aliasing import viewed
+from shardwise.tensor.aliasing import mirrored, viewed
 from shardwise.tensor.constructors import distribute_tensor
 from shardwise.tensor.dispatch import RULES, Op, dispatch, ops_named, reads_no_values, rule
 from shardwise.tensor.dtensor import BEFORE_FIRST, DTensor, rebind, wrap
@@ -61,11 +61,10 @@ def clone(func: Op, input: DTensor, *, memory_format: torch.memory_format | None
 def contiguous(func: Op, input: DTensor, memory_format: torch.memory_format = torch.contiguous_format) -> DTensor:
     # Whether it copies must not depend on the rank, so the layout decides. Views cope with any strides of the shard.
     layout = input._layout
-    if (
-        layout.strides is None
-        if memory_format is torch.contiguous_format
-        else input.is_contiguous(memory_format=memory_format)
-    ):
+    if memory_format is torch.contiguous_format:
+        if layout.strides is None:  # a shard with other strides is packed for `to_local`, and stays the same tensor
+            return input if input._local.is_contiguous() else mirrored(input, layout)
+    elif input.is_contiguous(memory_format=memory_format):
         return input
     return clone(func, input, memory_format=memory_format)
 
@@ -146,7 +145,14 @@ def new(func: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _made(func(input._local, layout.local_shape, *rest, **_placed(kwargs, layout)), layout)
 
 
-@rule("T.new_tensor T.new T.new_empty_strided")
+@rule("T.new_empty_strided")
+def new_strided(func: Op, input: DTensor, size: Any, stride: Any, **kwargs: Any) -> DTensor:
+    whole = torch.empty_strided(size, stride, device="meta")
+    made = new(Tensor.new_empty, input, whole.shape, **kwargs)
+    return _made(made._local.detach().requires_grad_(made.requires_grad), made._layout.like(whole))
+
+
+@rule("T.new_tensor T.new")
 def new_plain(func: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     args = tuple(each.full_tensor() if isinstance(each, DTensor) else each for each in args)
     return func(_example(input), *args, **kwargs)

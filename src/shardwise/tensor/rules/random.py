@@ -13,6 +13,7 @@ from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import name_of
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import finished, mesh_of
+from shardwise.tensor.redistribute import connected
 from shardwise.tensor.rng import keep_mask, next_key, sampled, second_key
 
 Generator = torch.Generator | None
@@ -31,6 +32,12 @@ def _drawn(like: DTensor, dtype: torch.dtype, generator: Generator, shaping: Sha
 def _filled(func: Op, input: DTensor, args: tuple[Any, ...], generator: Generator, shaping: Shaping) -> DTensor:
     func(torch.empty(1, dtype=input.dtype, device="cpu"), *args, generator=torch.Generator())  # PyTorch's own checks
     return input.copy_(_drawn(input, input.dtype, generator, shaping))  # type: ignore[return-value]
+
+
+def _drawn_from(sample: Any, *parameters: Any) -> DTensor:
+    """As on one device, a sample gives the parameters of its distribution a gradient of zero."""
+    shards = [each._local if isinstance(each, DTensor) else each for each in parameters]
+    return wrap(connected(sample._local, shards), sample._layout)
 
 
 def _standard_normal(uniform: Tensor, dtype: torch.dtype) -> Tensor:
@@ -89,12 +96,12 @@ def bernoulli_(func: Op, input: Tensor, p: Any = 0.5, *, generator: Generator = 
     own = finished(p)._local if isinstance(p, DTensor) else torch.as_tensor(p)
     if not own.is_meta and not bool(((own >= 0) & (own <= 1)).all()):
         raise RuntimeError("bernoulli takes probabilities from 0 to 1.")
-    return input.copy_(_drawn(input, torch.float64, generator, lambda u: u) < p)
+    return input.copy_(_drawn_from((_drawn(input, torch.float64, generator, lambda u: u) < p).to(input.dtype), p))
 
 
 @rule("bernoulli")
 def bernoulli(func: Op, input: DTensor, p: float | None = None, *, generator: Generator = None) -> Any:
-    return torch.empty_like(input).bernoulli_(input.detach() if p is None else p, generator=generator)
+    return torch.empty_like(input).bernoulli_(input if p is None else p, generator=generator)
 
 
 @rule("rand_like randn_like randint_like")
@@ -112,7 +119,8 @@ def normal(func: Op, mean: Any = 0.0, std: Any = 1.0, *, generator: Generator = 
     with torch.no_grad():
         if bool(torch.as_tensor(std < 0).any()):
             raise RuntimeError("normal takes a std of at least 0.")
-        return torch.empty_like(mean + std).normal_(generator=generator) * std + mean
+        sample = torch.empty_like(mean + std).normal_(generator=generator) * std + mean
+    return _drawn_from(sample, mean, std)
 
 
 def _factors(func: Op, input: DTensor, p: float) -> DTensor:
