@@ -7,7 +7,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import shardwise as sw
 from shardwise.pipelining import SplitPoint, pipe_split, pipeline
+from shardwise.pipelining.pipe import as_tuple
 
 
 def rows(count, width=6):
@@ -207,7 +209,32 @@ def test_containers_in_and_out():
     torch.testing.assert_close(pipe(pair, named), (module(pair, named).left, {"q": named["q"], "n": 6}))
 
 
-@pytest.mark.parametrize(("limit", "example", "good", "bad"), [(4, 6, 9, 3), (1, 3, 2, 1), (1, 1, 1, 2)])
+@pytest.mark.parametrize("example", [1, 2])
+def test_a_forward_that_treats_one_sample_apart(example):
+    def forward(m, x):
+        hidden, extra = (m.b(x), x.sin()) if len(x) == 1 else (m.a(x), 1)
+        pipe_split()
+        return (m.a(hidden) if len(x) == 1 else hidden.tanh()) * extra
+
+    def body(rank, pipe, x):
+        sw.parallelize(pipe, sw.make_mesh(pp=2), microbatches=2)
+        return pipe.forward_backward({"x": x}, loss_fn=lambda output, _: output[0].mean())
+
+    class Module(Calling):
+        def forward(self, x):
+            return forward(self, x)
+
+    module = Module(None)
+    pipe = pickle.loads(pickle.dumps(pipeline(module, (rows(example),))))
+    for x in (rows(1), rows(3)):
+        assert_matches(pipe, module, x)
+        handed_on = pipe.get_stage_module(0)(x)
+        torch.testing.assert_close(pipe.get_stage_module(1)(*as_tuple(handed_on)), module(x))
+    losses = sw.simulate(body, (pipe, x), ranks=2)
+    torch.testing.assert_close(losses[0], torch.cat([module(x[:2]), module(x[2:])]).mean())
+
+
+@pytest.mark.parametrize(("limit", "example", "good", "bad"), [(4, 6, 9, 3), (2, 3, 4, 2), (2, 1, 2, 3)])
 def test_a_branch_on_a_size_is_guarded(limit, example, good, bad):
     module = Calling(lambda m, x: m.a(x) if x.shape[0] > limit else m.b(x))
     pipe = pipeline(module, (rows(example),))

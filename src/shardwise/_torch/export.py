@@ -53,7 +53,7 @@ def mark() -> None:
 def trace(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Trace:
     """Traces `module(*tensors)`, leaving free every size that the module does not fix."""
     _marker()
-    free = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in tensors)
+    free = tuple({dim: torch.export.Dim.AUTO for dim, size in enumerate(each.shape) if size > 1} for each in tensors)
     with contextlib.ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
         branches = stack.enter_context(while_tracing())
         stack.callback(_tracing.reset, _tracing.set(True))
@@ -102,7 +102,7 @@ def _parts(graph: torch.fx.Graph, device: torch.device) -> list[list[Step]]:
     for node in graph.nodes:
         if node.op != "call_function" or node.target is torch.ops.aten._assert_tensor_metadata.default:
             continue
-        if node.target is _marker():
+        if node.target is _marker() or str(node.target) == "pippy._pipe_split.default":  # ours, or PyTorch's
             parts.append([])
         elif node.target is torch._C._set_grad_enabled:
             no_grad = [] if node.args[0] else ["torch.no_grad()"]

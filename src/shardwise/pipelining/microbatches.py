@@ -28,6 +28,14 @@ def split_args_kwargs_into_chunks(
     Tensors are split on dim 0 or their spec's dim, with the extra samples first. Everything else goes to every chunk. A
     sharded tensor is split where it lies, and all tensors of its length then get the same samples as it does.
     """
+    to_split = tensors_to_split(args, kwargs, chunks, args_chunk_spec, kwargs_chunk_spec)
+    return split_call(args, kwargs, to_split, chunks, {})
+
+
+def tensors_to_split(
+    args: Sequence[Any], kwargs: Mapping[str, Any] | None, chunks: int, args_chunk_spec: Any, kwargs_chunk_spec: Any
+) -> dict[Path, tuple[Tensor, int]]:
+    """Checks a call and its specs, and gives each tensor that is to be split, with the dim."""
     kwargs = {} if kwargs is None else kwargs
     if not isinstance(args, tuple | list):
         raise TypeError(f"args is a tuple of arguments, as in (x,), not {type(args).__name__}.")
@@ -44,16 +52,27 @@ def split_args_kwargs_into_chunks(
     for name, spec in (("args", args_chunk_spec), ("kwargs", kwargs_chunk_spec)):
         dims = dims_by_path(call[name], spec, name)
         for path, leaf in trees.leaves(call[name]).items():
-            dim = dims[path]
-            if dim is None:
-                continue
-            if leaf.shape[dim] < chunks:
-                raise ValueError(
-                    f"{trees.spell(name, path)} has {leaf.shape[dim]} samples along dim {dim}, too few for {chunks} "
-                    "chunks. Use fewer chunks, or give it the spec sw.Replicate() if every chunk needs all of it."
-                )
-            to_split[name, *path] = leaf, dim
-    split = dict(zip(to_split, _split_alike(list(to_split.values()), chunks), strict=True))
+            if (dim := dims[path]) is not None:
+                to_split[name, *path] = leaf, dim
+    return to_split
+
+
+def split_call(
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    to_split: dict[Path, tuple[Tensor, int]],
+    chunks: int,
+    known: dict[int, Assignment],
+) -> tuple[list[tuple[Any, ...]], list[Any]]:
+    """`known` has the assignments, by length, of the batch's tensors that were split earlier. It gains the new ones."""
+    for (name, *path), (leaf, dim) in to_split.items():
+        if leaf.shape[dim] < chunks:
+            raise ValueError(
+                f"{trees.spell(str(name), tuple(path))} has {leaf.shape[dim]} samples along dim {dim}, too few for "
+                f"{chunks} chunks. Use fewer chunks, or give it the spec sw.Replicate() if every chunk needs all of it."
+            )
+    call = {"args": tuple(args), "kwargs": {} if kwargs is None else kwargs}
+    split = dict(zip(to_split, _split_alike(list(to_split.values()), chunks, known), strict=True))
     calls = [_chunk_of(call, split, index) for index in range(chunks)]
     return [each["args"] for each in calls], [each["kwargs"] for each in calls]
 
@@ -63,7 +82,11 @@ def merge_chunks(chunks: Iterable[Any], chunk_spec: Any = None) -> Any:
 
     Whatever is not joined must be the same in every chunk. The samples of a sharded batch return to their first order.
     """
-    chunks = list(chunks)
+    return merge_as_split(list(chunks), chunk_spec, {})
+
+
+def merge_as_split(chunks: list[Any], chunk_spec: Any, known: dict[int, Assignment]) -> Any:
+    """`merge_chunks` for the results of a batch that was split by the `known` assignments."""
     if not chunks:
         return []
     columns = _columns(chunks)
@@ -76,7 +99,7 @@ def merge_chunks(chunks: Iterable[Any], chunk_spec: Any = None) -> Any:
         _check_column(column, dim, path)
         if dim is not None:
             to_join[path] = column, dim
-    merged = dict(zip(to_join, _join_alike(list(to_join.values())), strict=True))
+    merged = dict(zip(to_join, _join_alike(list(to_join.values()), known), strict=True))
     return trees.map_leaves(merged.get, chunks[0])
 
 
@@ -84,9 +107,9 @@ def _chunk_of(call: Any, split: dict[Path, list[Tensor]], index: int) -> Any:
     return trees.map_leaves(lambda path, leaf: split[path][index] if path in split else leaf, call)
 
 
-def _split_alike(tensors: list[tuple[Tensor, int]], chunks: int) -> list[list[Tensor]]:
+def _split_alike(tensors: list[tuple[Tensor, int]], chunks: int, known: dict[int, Assignment]) -> list[list[Tensor]]:
     """The chunks of each tensor. Among those of one length, the first whose samples are sharded decides for all."""
-    sharded: dict[int, Assignment] = {}
+    sharded = dict(known)
     for tensor, dim in tensors:
         shards = chunking.shard_lengths(tensor, dim)
         if len(shards) > 1 and tensor.shape[dim] not in sharded:
@@ -94,14 +117,15 @@ def _split_alike(tensors: list[tuple[Tensor, int]], chunks: int) -> list[list[Te
     results = []
     for tensor, dim in tensors:
         assignment = sharded.get(tensor.shape[dim])
-        results.append(chunking.take(tensor, dim, assignment or chunking.assign_samples([tensor.shape[dim]], chunks)))
+        known[tensor.shape[dim]] = assignment or chunking.assign_samples([tensor.shape[dim]], chunks)
+        results.append(chunking.take(tensor, dim, known[tensor.shape[dim]]))
         if assignment:
             for index, chunk in enumerate(results[-1]):
                 setattr(chunk, _ORIGIN, (dim, index, assignment))
     return results
 
 
-def _join_alike(columns: list[tuple[list[Tensor], int]]) -> list[Tensor]:
+def _join_alike(columns: list[tuple[list[Tensor], int]], known: dict[int, Assignment]) -> list[Tensor]:
     """Joins each column of chunks. One that cannot tell where its samples came from follows another of its lengths."""
     remembered = [_remembered_assignment(column, dim) for column, dim in columns]
     sharded = [
@@ -110,7 +134,7 @@ def _join_alike(columns: list[tuple[list[Tensor], int]]) -> list[Tensor]:
         if len(chunking.shard_lengths(column[0], dim)) > 1
     ]
     by_lengths: dict[tuple[int, ...], Assignment] = {}
-    for assignment in filter(None, remembered + sharded):
+    for assignment in filter(None, [*remembered, *known.values(), *sharded]):
         by_lengths.setdefault(tuple(map(chunking.count, assignment)), assignment)
     return [
         chunking.join(column, dim, own or by_lengths.get(_lengths(column, dim)) or chunking.assignment_of(column, dim))

@@ -1,5 +1,6 @@
 """A traced module, split into stages."""
 
+import contextlib
 import dataclasses
 import inspect
 import operator
@@ -22,6 +23,21 @@ class Program:
     stages: list[StageCode]
     output: Any  # the module's output, with slots for the last stage's results
     dtypes: dict[str, torch.dtype]  # of those parameters and buffers whose dtype the code may depend on
+    alternative: "Program | None" = None  # for a forward that treats one sample apart: the trace of the other case
+
+    def for_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple["Program", list[torch.Tensor]]:
+        """The trace that holds for a call, and its inputs."""
+        try:
+            return self, self.call.inputs(args, kwargs)
+        except ValueError:
+            with contextlib.suppress(ValueError):
+                if self.alternative is not None:
+                    return self.alternative.for_call(args, kwargs)
+            raise
+
+
+# Ends what a stage hands on, where the first stage chose the alternative. No traced value is a string.
+_ALTERNATIVE = "alternative trace"
 
 
 class _Traced(nn.Module):
@@ -41,12 +57,14 @@ class _Traced(nn.Module):
 
     def _run_stage(self, index: int, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> Any:
         """Stage 0 takes the module's arguments, and the last gives its output. Between them go flat tuples."""
-        program = self._program()
-        stage = program.stages[index]
+        program = usual = self._program()
         if index == 0:
-            args = program.call.inputs(args, kwargs or {})
+            program, args = usual.for_call(args, kwargs or {})
         elif kwargs:
             raise TypeError(f"Stage {index} takes the results of stage {index - 1} by position, and no keywords.")
+        elif usual.alternative is not None and args and isinstance(args[-1], str):
+            program, args = usual.alternative, args[:-1]
+        stage = program.stages[index]
         for name in program.dtypes.keys() & stage.state:
             if (dtype := operator.attrgetter(name)(self).dtype) != program.dtypes[name]:
                 raise ValueError(
@@ -54,7 +72,9 @@ class _Traced(nn.Module):
                     "Convert the module before calling pipeline()."
                 )
         results = stage.run(self, args)
-        return fill(program.output, results) if index == len(program.stages) - 1 else results
+        if index == len(program.stages) - 1:
+            return fill(program.output, results)
+        return results if program is usual else (*results, _ALTERNATIVE)
 
 
 class Pipe(_Traced):
@@ -136,6 +156,7 @@ def _share_state(source: nn.Module, target: nn.Module, names: Collection[str] | 
 def _assign_state(pipe: Pipe, programs: list[Program]) -> list[frozenset[str]]:
     """The names that each stage reads in either mode. Those that none reads join a stage that has their tensor or a
     sibling, else the first, so that the stages together hold the whole state."""
+    programs = [*programs, *(program.alternative for program in programs if program.alternative is not None)]
     used = [{name for program in programs for name in program.stages[i].state} for i in range(pipe.num_stages)]
     state = all_state(pipe)
     by_tensor = {id(state[name]): names for names in used for name in names}

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import difflib
 import enum
 import inspect
@@ -48,7 +49,7 @@ def pipeline(
     if not isinstance(mb_args, tuple | list):
         raise TypeError(f"mb_args is a tuple of example arguments, as in (x,), not {type(mb_args).__name__}.")
     example = (tuple(mb_args), dict(mb_kwargs or {}))
-    split_spec = dict(split_spec or {})
+    split_spec = {name: _own_point(point) for name, point in (split_spec or {}).items()}
     _check_split_spec(module, split_spec)
 
     # A trace holds only the branches taken, so train and eval mode need one each.
@@ -61,6 +62,12 @@ def pipeline(
     except Exception as error:  # only matters to those who use that mode
         other = f"Tracing it failed with {type(error).__name__}: {error}"
     return Pipe(module, {module.training: present, not module.training: other})
+
+
+def _own_point(point: Any) -> Any:
+    """A model's file may name its split points with PyTorch's enum."""
+    theirs = getattr(sys.modules.get("torch.distributed.pipelining"), "SplitPoint", ())
+    return SplitPoint[point.name] if isinstance(point, theirs) else point
 
 
 def _check_split_spec(module: nn.Module, split_spec: dict[str, SplitPoint]) -> None:
@@ -100,13 +107,34 @@ def _trace(module: nn.Module, example: Any, split_spec: dict[str, SplitPoint]) -
     flat = _Flat(module, trees.map_leaves(to_slot, example), split_spec)
     if not tensors:
         raise ValueError("The example holds no tensor. Pass pipeline() one microbatch of the module's arguments.")
-    if next((len(tensor) for tensor in tensors if tensor.ndim), None) == 1:
-        # Export takes a size of 1 as fixed. Which tensors have samples to double is a guess, so check the result.
-        with contextlib.suppress(Exception):  # a real fault shows again below, with the user's own shapes
-            program = _trace_at(flat, [torch.cat([t, t]) if t.shape[:1] == (1,) else t for t in tensors])
-            program.call.inputs(*example)
-            return program
-    return _trace_at(flat, tensors)
+    # Export takes a size of 1 as fixed, and a forward may branch on it, so one sample may need a trace of its own.
+    # Which tensors have samples is a guess. It is safe, since every trace checks the calls that it is given.
+    samples = next((len(tensor) for tensor in tensors if tensor.ndim), None)
+    others = [(torch.cat([t, t]) if samples == 1 else t[:1]) if t.shape[:1] == (samples,) else t for t in tensors]
+    if samples == 1:
+        other = _attempt(flat, others)
+        if other is not None and _holds(other, example):
+            return other
+        program = _trace_at(flat, tensors)
+    else:
+        program = _trace_at(flat, tensors)
+        other = None if _holds(program, fill(flat.notes.example, others)) else _attempt(flat, others)
+    fits = other is not None and len(other.stages) == len(program.stages)
+    return dataclasses.replace(program, alternative=other) if fits else program
+
+
+def _attempt(flat: "_Flat", tensors: list[torch.Tensor]) -> Program | None:
+    with contextlib.suppress(Exception):  # a real fault shows at the user's own shapes too
+        return _trace_at(flat, tensors)
+    return None
+
+
+def _holds(program: Program, call: Any) -> bool:
+    try:
+        program.call.inputs(*call)
+    except ValueError:
+        return False
+    return True
 
 
 def _trace_at(flat: "_Flat", tensors: list[torch.Tensor]) -> Program:
