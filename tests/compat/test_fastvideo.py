@@ -139,3 +139,15 @@ def test_mistakes():
             fastvideo.all_gather(torch.ones(2, 2))
 
     sw.simulate(run, ranks=3)
+
+
+def test_the_state_lasts_until_the_group_is_destroyed():
+    def body(rank):
+        states = [fastvideo.get_sequence_parallel_state()]
+        for size in (1, 2):
+            fastvideo.initialize_sequence_parallel_state(size)
+            states.append(fastvideo.get_sequence_parallel_state())
+        fastvideo.destroy_sequence_parallel_group()
+        return [*states, fastvideo.get_sequence_parallel_state(), fastvideo.nccl_info.group]
+
+    assert sw.simulate(body, ranks=2) == [[False, False, True, False, None]] * 2

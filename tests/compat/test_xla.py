@@ -137,3 +137,31 @@ def test_a_parameter_is_an_output_only_without_grad():
             return xla.all_gather(torch.ones(1), output=output).tolist()
 
     assert sw.simulate(work, ranks=2) == [[1, 1]] * 2
+
+
+def test_a_plain_training_script(tmp_path, capsys):
+    x = torch.randn(6, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+    def trained(rows, step):
+        weight = torch.ones(2, dtype=torch.float64, device=xla.device(), requires_grad=True)
+        optimizer = torch.optim.SGD([weight, torch.ones(1, requires_grad=True)], lr=0.1)
+        (rows @ weight).square().mean().backward()
+        step(optimizer)
+        return weight
+
+    def body(rank):
+        weight = trained(x.chunk(3)[rank], lambda optimizer: xla.optimizer_step(optimizer, barrier=True))
+        xla.sync(wait=True)
+        xla.save({"weight": weight}, tmp_path / f"{rank}.pt")
+        xla.master_print("rank", rank)
+        assert xla.is_master_ordinal() == xla.is_master_ordinal(local=False) == (rank == 0)
+        assert xla.all_gather(torch.tensor([rank]), channel_id=1, use_global_device_ids=True).tolist() == [0, 1, 2]
+        assert xla.reduce_scatter("sum", torch.ones(3), 1.0, 0, 3, channel_id=1).tolist() == [3]
+        assert xla.rendezvous("all", b"x", replicas=[]) == [b"x"] * 3
+        if rank:
+            assert xla.rendezvous("some", str(rank), replicas=[1, 2]) == [b"1", b"2"]
+
+    sw.simulate(body, ranks=3)
+    assert [path.name for path in tmp_path.iterdir()] == ["0.pt"]
+    torch.testing.assert_close(torch.load(tmp_path / "0.pt")["weight"], trained(x, torch.optim.SGD.step))
+    assert capsys.readouterr().out == "rank 0\n"

@@ -19,6 +19,8 @@ __all__ = [
     "all_to_all",
     "all_to_all_4D",
     "broadcast",
+    "destroy_sequence_parallel_group",
+    "get_sequence_parallel_state",
     "initialize_sequence_parallel_state",
     "nccl_info",
     "prepare_sequence_parallel_data",
@@ -88,6 +90,18 @@ def initialize_sequence_parallel_state(sp_size: int) -> None:
         groups = [dist.new_group(ranks) for ranks in groups]
     info.group_id, info.rank_within_group = divmod(world.rank, sp_size)
     info.group, info.sp_size, info.global_rank = groups[info.group_id] if sp_size > 1 else None, sp_size, world.rank
+
+
+def get_sequence_parallel_state() -> bool:
+    """Whether this rank shares its sequences with others."""
+    return _info().sp_size > 1
+
+
+def destroy_sequence_parallel_group() -> None:
+    """Resets `nccl_info`, and as in FastVideo shuts down all of `torch.distributed`. Every rank must call it."""
+    vars(_info()).update(vars(_Info()))
+    if dist.is_initialized() and not is_simulated():
+        dist.destroy_process_group()
 
 
 def prepare_sequence_parallel_data(

@@ -1,21 +1,22 @@
-"""The collectives of `torch_xla.core.xla_model`, `torch_xla.runtime` and `torch_xla.launch`, under their own names.
+"""What a training script calls of `torch_xla`, `torch_xla.core.xla_model` and `torch_xla.runtime`, by the same names.
 
-Execution is eager, so `pin_layout` and `mark_step` have no effect.
+Execution is eager, so `sync`, `mark_step`, `pin_layout`, `channel_id` and `use_global_device_ids` have no effect.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise import collectives, runtime
+from shardwise import collectives, runtime, trees
 from shardwise.collectives.groups import resolve
 from shardwise.collectives.objects import exchange_values
 from shardwise.collectives.operands import Tensors, listed, paired_outputs
 from shardwise.collectives.shards import checked_dim
-from shardwise.runtime.world import current
+from shardwise.runtime.world import current, is_simulated
+from shardwise.tensor import DTensor
 from shardwise.transport.group import Group
 
 __all__ = [
@@ -31,13 +32,22 @@ __all__ = [
     "all_to_all",
     "collective_broadcast",
     "collective_permute",
+    "device",
     "global_ordinal",
+    "is_master_ordinal",
     "launch",
+    "local_ordinal",
     "mark_step",
+    "master_print",
     "mesh_reduce",
+    "optimizer_step",
+    "reduce_gradients",
     "reduce_scatter",
     "reduce_scatter_bucketized",
     "rendezvous",
+    "save",
+    "sync",
+    "wait_device_ops",
     "world_size",
     "xla_device",
     "xla_device_hw",
@@ -75,6 +85,8 @@ def reduce_scatter(
     groups: Groups = None,
     output: Tensors | None = None,
     pin_layout: bool = True,
+    channel_id: int | None = None,
+    use_global_device_ids: bool | None = None,
 ) -> Any:
     """Gives member i block i of `scatter_dim`, scaled after reducing. A list is one call."""
     return reduce_scatter_bucketized(reduce_type, input, scale, scatter_dim, shard_count, groups, output, False, None)
@@ -102,7 +114,13 @@ def reduce_scatter_bucketized(
 
 
 def all_gather(
-    value: Tensors, dim: int = 0, groups: Groups = None, output: Tensors | None = None, pin_layout: bool = True
+    value: Tensors,
+    dim: int = 0,
+    groups: Groups = None,
+    output: Tensors | None = None,
+    pin_layout: bool = True,
+    channel_id: int | None = None,
+    use_global_device_ids: bool | None = None,
 ) -> Any:
     """Joins the members' tensors, which are of one shape, along `dim`. A list is one call."""
     return all_gather_bucketized(value, dim, groups, output, False, None)
@@ -159,17 +177,63 @@ def collective_broadcast(
             collectives.broadcast(tensor, group.ranks.index(root_ordinal), group=group, out=tensor)
 
 
-def rendezvous(tag: str, payload: bytes = b"") -> list[bytes]:
-    """Waits until every rank has come with the same `tag`, and gives their payloads in rank order."""
+def rendezvous(tag: str, payload: bytes = b"", replicas: Sequence[int] = ()) -> list[bytes]:
+    """Waits until the ranks `replicas`, or all, have come with the same `tag`, and gives their payloads in order."""
     if not isinstance(payload, bytes | bytearray | memoryview | str):
         raise TypeError(f"payload is bytes, not a {type(payload).__name__}. mesh_reduce takes other values.")
     data = payload.encode() if isinstance(payload, str) else bytes(payload)
-    return current().everyone.exchange(data, "rendezvous", str(tag))
+    return resolve(list(replicas or ()) or None).exchange(data, "rendezvous", str(tag))
 
 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], Any]) -> Any:
     """Gives `reduce_fn` of the list of every rank's `data`."""
     return reduce_fn(exchange_values(current().everyone, data, "mesh_reduce", str(tag)))
+
+
+def reduce_gradients(optimizer: torch.optim.Optimizer, groups: Groups = None, pin_layout: bool = True) -> None:
+    """Sums the gradients of the optimizer's parameters in each group, and divides them by the size of the world."""
+    grads = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+    if any(isinstance(grad, DTensor) for grad in grads):
+        raise TypeError("A DTensor's gradient is that of the whole batch already. Call optimizer.step() instead.")
+    if grads:
+        with torch.no_grad():
+            all_reduce(REDUCE_SUM, grads, 1 / world_size(), groups)
+
+
+def optimizer_step(
+    optimizer: torch.optim.Optimizer,
+    barrier: bool = False,
+    optimizer_args: Mapping[str, Any] | None = None,
+    groups: Groups = None,
+    pin_layout: bool = True,
+) -> Any:
+    """`reduce_gradients`, and then `optimizer.step(**optimizer_args)`, whose result it gives."""
+    reduce_gradients(optimizer, groups)
+    return optimizer.step(**optimizer_args or {})
+
+
+def save(data: Any, file_or_path: Any, master_only: bool = True, global_master: bool = False) -> None:
+    """`torch.save` with the tensors on the CPU, by each host's first rank, the job's first, or every rank.
+
+    The other ranks do not wait for it, so call `rendezvous` before reading the file.
+    """
+    if not master_only or is_master_ordinal(local=not global_master):
+        torch.save(trees.map_leaves(lambda _, leaf: _on_cpu(leaf), data), file_or_path)
+
+
+def _on_cpu(value: Any) -> Any:
+    return value.detach().cpu() if isinstance(value, Tensor) and not value.is_cpu else value
+
+
+def is_master_ordinal(local: bool = True) -> bool:
+    """Whether this is the first rank of its host, or with `local=False` of the job."""
+    return (local_ordinal() if local else global_ordinal()) == 0
+
+
+def master_print(*args: Any, fd: Any = None, local: bool = False, flush: bool = False) -> None:
+    """Prints to `fd` on the job's first rank, or with `local` on each host's."""
+    if is_master_ordinal(local):
+        print(*args, file=fd, flush=flush)
 
 
 def launch(fn: Callable[..., Any], args: Sequence[Any] = ()) -> list[Any]:
@@ -178,6 +242,13 @@ def launch(fn: Callable[..., Any], args: Sequence[Any] = ()) -> list[Any]:
     if count and not (count.isdecimal() and int(count) > 0):
         raise ValueError(f"SHARDWISE_RANKS is the number of ranks, such as 4, not {count!r}.")
     return runtime.launch(fn, args, ranks=int(count) if count else None)
+
+
+def device(index: int | None = None) -> torch.device:
+    """This rank's device, the only one that it has. On a CPU, `.to(device())` makes no copy."""
+    if index not in (None, 0):
+        raise IndexError(f"A rank has one device, so its index is 0, not {index}.")
+    return current().device
 
 
 def xla_device() -> torch.device:
@@ -190,8 +261,21 @@ def xla_device_hw(device: torch.device | str) -> str:
     return torch.device(device).type.upper()
 
 
-def mark_step() -> None:
-    """Has no effect: every op has run by the time it returns."""
+def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
+    """The older name of `sync`."""
+    sync(wait)
+
+
+def sync(wait: bool = False, reset_scope: bool = True) -> None:
+    """There is no graph to launch: every op has started by the time it returns. `wait` is `wait_device_ops()`."""
+    if wait:
+        wait_device_ops()
+
+
+def wait_device_ops(devices: Sequence[str] = ()) -> None:
+    """Waits until this rank's GPU, if it has one, is idle."""
+    if current().device.type == "cuda":
+        torch.cuda.synchronize()
 
 
 def world_size() -> int:
@@ -202,6 +286,11 @@ def world_size() -> int:
 def global_ordinal() -> int:
     """This rank's number, from 0."""
     return runtime.rank()
+
+
+def local_ordinal() -> int:
+    """This rank's number on its host, from 0."""
+    return runtime.rank() if is_simulated() else int(os.environ.get("LOCAL_RANK", runtime.rank()))
 
 
 def _op(reduce_type: str) -> str:
