@@ -55,3 +55,7 @@ def after_backward(callback: Callable[[], Any]) -> None:
 
 def has_setup_context(cls: Any) -> bool:
     return bool(function._is_setup_context_defined(cls.setup_context))
+
+
+def has_accumulation_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
