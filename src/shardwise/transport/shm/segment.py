@@ -74,6 +74,7 @@ class Segment:
     def __init__(self, descriptor: int, ranks: Sequence[int], rank: int, core_bytes: int) -> None:
         self.places = {member: place for place, member in enumerate(ranks)}
         self._rank = rank
+        self._last_read = dict.fromkeys(ranks, (b"", Post()))  # every step reads the posts, which seldom change
         self._posts_at = core_bytes
         self._descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False  # at exit the lock must outlast the last call
@@ -103,8 +104,11 @@ class Segment:
         for _ in range(3):  # the checksum fails while the post is being written
             length, checksum = _POST_HEAD.unpack_from(self.memory, start - _POST_HEAD.size)
             data = self.memory[start : start + min(length, _POST_BYTES)]
-            if length and zlib.crc32(data) == checksum:
-                return pickle.loads(data)
+            if data != self._last_read[rank][0]:
+                if zlib.crc32(data) != checksum:
+                    continue
+                self._last_read[rank] = data, pickle.loads(data) if length else Post()
+            return self._last_read[rank][1]
         return Post()
 
     def refresh(self, ranks: Iterable[int]) -> None:
