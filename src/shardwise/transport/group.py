@@ -16,6 +16,13 @@ REDUCE_OPS = ("sum", "avg", "prod", "min", "max", "and", "or")
 Counts = Sequence[Sequence[int]]
 """`counts[i][m]` is how many elements of the i-th tensor of a call belong to member m."""
 
+Finish = Callable[[], None]
+"""Waits for a collective that has begun."""
+
+
+def finished() -> None:
+    """The Finish of a collective that is already over."""
+
 
 @dataclass(frozen=True, slots=True)
 class Event:
@@ -134,15 +141,50 @@ class Group(ABC):
         """Lets `repeat` know the call just made on `x` and `out` alone. `key` stands for its thread and the rest."""
 
     def overlaps(self, device: torch.device) -> bool:
-        """Whether `start_all_gather` runs beside computation for tensors on `device`."""
+        """Whether the `start_` calls run beside computation for tensors on `device`. They are right either way."""
         return False
+
+    # Each `start_` call begins its collective, and gives the function that waits for it. Call that once, before the
+    # inputs are changed or the outputs used. Calls are paired in the order of their starts, blocking ones included, and
+    # may be waited for in any order. Either function may raise the call's error.
+
+    def start_all_reduce(
+        self, xs: Sequence[Tensor], outs: Sequence[Tensor], op: str = "sum", scale: float = 1.0, note: Hashable = None
+    ) -> Finish:
+        self.all_reduce(xs, outs, op, scale, note)
+        return finished
+
+    def start_reduce_scatter(
+        self,
+        xs: Sequence[Tensor],
+        outs: Sequence[Tensor],
+        counts: Counts,
+        op: str = "sum",
+        scale: float = 1.0,
+        note: Hashable = None,
+    ) -> Finish:
+        self.reduce_scatter(xs, outs, counts, op, scale, note)
+        return finished
 
     def start_all_gather(
         self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None
-    ) -> Callable[[], None]:
-        """Begins an `all_gather`, and gives the function to call before `outs` are read."""
+    ) -> Finish:
         self.all_gather(xs, outs, counts, note)
-        return lambda: None
+        return finished
+
+    def start_all_to_all(
+        self, x: Tensor, out: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int], note: Hashable = None
+    ) -> Finish:
+        self.all_to_all(x, out, send_counts, recv_counts, note)
+        return finished
+
+    def start_broadcast(self, xs: Sequence[Tensor], src: int, note: Hashable = None) -> Finish:
+        self.broadcast(xs, src, note)
+        return finished
+
+    def start_barrier(self, note: Hashable = None) -> Finish:
+        self.barrier(note)
+        return finished
 
 
 class Fabric(ABC):

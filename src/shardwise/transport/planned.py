@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.transport import plans
 from shardwise.transport.arithmetic import widened
 from shardwise.transport.channel import Channel, Pending
-from shardwise.transport.group import Counts, Event, Fabric, Group
+from shardwise.transport.group import Counts, Event, Fabric, Finish, Group
 from shardwise.transport.plans import Plan, specs
 from shardwise.transport.threads import OneThreadAtATime
 
@@ -42,7 +42,10 @@ class PlannedGroup(Group):
     def all_reduce(
         self, xs: Sequence[Tensor], outs: Sequence[Tensor], op: str = "sum", scale: float = 1.0, note: Hashable = None
     ) -> None:
-        self._reduce(plans.all_reduce, xs, outs, op, scale, note)
+        if _lacks_kernels(xs):
+            return self.start_all_reduce(xs, outs, op, scale, note)()
+        self._run(plans.all_reduce(self._route, specs(xs), specs(outs), op, scale, note), (*xs, *outs))
+        return None
 
     def reduce_scatter(
         self,
@@ -53,7 +56,11 @@ class PlannedGroup(Group):
         scale: float = 1.0,
         note: Hashable = None,
     ) -> None:
-        self._reduce(plans.reduce_scatter, xs, outs, tuple(map(tuple, counts)), op, scale, note)
+        if _lacks_kernels(xs):
+            return self.start_reduce_scatter(xs, outs, counts, op, scale, note)()
+        plan = plans.reduce_scatter(self._route, specs(xs), specs(outs), tuple(map(tuple, counts)), op, scale, note)
+        self._run(plan, (*xs, *outs))
+        return None
 
     def all_gather(self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None) -> None:
         plan = plans.all_gather(self._route, specs(xs), specs(outs), tuple(map(tuple, counts)), note)
@@ -62,28 +69,43 @@ class PlannedGroup(Group):
     def overlaps(self, device: torch.device) -> bool:
         return self.channel.transport == "gloo"  # shared memory would copy with the very core that computes
 
+    def start_all_reduce(
+        self, xs: Sequence[Tensor], outs: Sequence[Tensor], op: str = "sum", scale: float = 1.0, note: Hashable = None
+    ) -> Finish:
+        return self._start_reduction(plans.all_reduce, xs, outs, op, scale, note)
+
+    def start_reduce_scatter(
+        self,
+        xs: Sequence[Tensor],
+        outs: Sequence[Tensor],
+        counts: Counts,
+        op: str = "sum",
+        scale: float = 1.0,
+        note: Hashable = None,
+    ) -> Finish:
+        return self._start_reduction(plans.reduce_scatter, xs, outs, tuple(map(tuple, counts)), op, scale, note)
+
     def start_all_gather(
         self, xs: Sequence[Tensor], outs: Sequence[Tensor], counts: Counts, note: Hashable = None
-    ) -> Callable[[], None]:
+    ) -> Finish:
         plan = plans.all_gather(self._route, specs(xs), specs(outs), tuple(map(tuple, counts)), note)
-        pending = self._threads.run(self.channel.start, plan, (*xs, *outs))
+        return self._start(plan, (*xs, *outs))
 
-        def finish() -> None:
-            log = self._timer()
-            if pending is not None:
-                pending.finish()
-            log(plan.call.name, plan.nbytes)
+    def start_all_to_all(
+        self, x: Tensor, out: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int], note: Hashable = None
+    ) -> Finish:
+        return self._start(*self._plan_all_to_all(x, out, tuple(send_counts), tuple(recv_counts), note))
 
-        return finish
+    def start_broadcast(self, xs: Sequence[Tensor], src: int, note: Hashable = None) -> Finish:
+        return self._start(plans.broadcast(self._route, specs(xs), src, note), tuple(xs))
+
+    def start_barrier(self, note: Hashable = None) -> Finish:
+        return self._start(plans.barrier(self._route, note), ())
 
     def all_to_all(
         self, x: Tensor, out: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int], note: Hashable = None
     ) -> None:
-        sent, due = tuple(send_counts), tuple(recv_counts)
-        plan = plans.all_to_all(self._route, (x.dtype, x.shape), (out.dtype, out.shape), sent, due, note)
-        if sent != due and x.data_ptr() == out.data_ptr():  # a share would be overwritten before it is sent
-            x = x.detach().clone()
-        self._run(plan, (x, out))
+        self._run(*self._plan_all_to_all(x, out, tuple(send_counts), tuple(recv_counts), note))
 
     def try_all_gather(self, x: Tensor, out: Tensor | None, note: Hashable = None) -> bool:
         return self._guess("all_gather", x, out, note)
@@ -130,26 +152,43 @@ class PlannedGroup(Group):
             self.channel.give_up(f"{type(error).__name__} in the middle of a message")
             raise
 
-    def _reduce(
-        self, planner: Callable[..., Plan], xs: Sequence[Tensor], outs: Sequence[Tensor], *rest: Hashable
-    ) -> None:
-        inputs = specs(xs)
-        for dtype, _ in inputs:
-            if dtype in _WITHOUT_KERNELS:
-                return self._reduce_widened(planner, xs, outs, *rest)
-        self._run(planner(self._route, inputs, specs(outs), *rest), (*xs, *outs))
-        return None
+    def _plan_all_to_all(
+        self, x: Tensor, out: Tensor, sent: tuple[int, ...], due: tuple[int, ...], note: Hashable
+    ) -> tuple[Plan, tuple]:
+        plan = plans.all_to_all(self._route, (x.dtype, x.shape), (out.dtype, out.shape), sent, due, note)
+        if sent != due and x.data_ptr() == out.data_ptr():  # a share would be overwritten before it is sent
+            x = x.detach().clone()
+        return plan, (x, out)
 
-    def _reduce_widened(
+    def _start_reduction(
         self, planner: Callable[..., Plan], xs: Sequence[Tensor], outs: Sequence[Tensor], *rest: Hashable
-    ) -> None:
+    ) -> Finish:
+        if not _lacks_kernels(xs):
+            return self._start(planner(self._route, specs(xs), specs(outs), *rest), (*xs, *outs))
         *options, note = rest
         wide_outs = [torch.empty_like(out, dtype=widened(out.dtype)) for out in outs]
         wide_xs = [x.detach().to(widened(x.dtype)) for x in xs]
-        self._reduce(planner, wide_xs, wide_outs, *options, (note, *(str(x.dtype) for x in xs)))
-        with torch.inference_mode():  # the one mode that may write to any tensor
-            for out, wide in zip(outs, wide_outs, strict=True):
-                out.data.copy_(wide)
+        wait = self._start_reduction(planner, wide_xs, wide_outs, *options, (note, *(str(x.dtype) for x in xs)))
+
+        def finish() -> None:
+            wait()
+            with torch.inference_mode():  # the one mode that may write to any tensor
+                for out, wide in zip(outs, wide_outs, strict=True):
+                    out.data.copy_(wide)
+
+        return finish
+
+    def _start(self, plan: Plan, operands: tuple) -> Finish:
+        self._last = None  # `remember` is for blocking calls
+        pending = self._threads.run(self.channel.start, plan, operands)
+
+        def finish() -> None:
+            log = self._timer()
+            if pending is not None:
+                pending.finish()
+            log(plan.call.name, plan.nbytes)
+
+        return finish
 
     def _guess(self, name: str, x: Tensor, out: Tensor | None, note: Hashable) -> bool:
         if self.channel.transport != "shm":
@@ -178,3 +217,7 @@ class PlannedGroup(Group):
                 events.append(Event(op, nbytes, self.channel.transport, seconds, start, waiting))
 
         return log
+
+
+def _lacks_kernels(xs: Sequence[Tensor]) -> bool:
+    return not _WITHOUT_KERNELS.isdisjoint([x.dtype for x in xs])
