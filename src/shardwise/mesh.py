@@ -39,6 +39,7 @@ class DeviceMesh:
     _groups: dict[tuple[int, ...], Group]
     _process_groups: dict[int, Any]  # those that the user chose, by axis
     _flattened: dict[str, "DeviceMesh"]
+    _time: int | None = None  # the axis whose members run one after another; only a microbatch's mesh has one
 
     def __new__(
         cls,
@@ -143,6 +144,11 @@ class DeviceMesh:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.device_type, self.mesh.tolist(), self.mesh_dim_names)
+
+    @property
+    def _base(self) -> "DeviceMesh":
+        """This mesh without the axis of time."""
+        return self
 
     def _axis(self, axis: int | str) -> int:
         names = self.mesh_dim_names or ()

@@ -42,7 +42,7 @@ LOSSES = {
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("mesh", ["dp=1", "dp=2,pp=2"])
 @pytest.mark.parametrize("loss", LOSSES)
-def test_microbatches_are_weighted_by_what_the_loss_divides_by(loss, mesh):
+def test_a_mean_is_over_the_whole_batch(loss, mesh):
     batch = small.tagging()
     batch["labels"][[0, 1, 4]] = -100  # the first microbatch has no targets, on either mesh
     small.assert_step_matches(small.seeded(small.Tagger), batch, mesh, LOSSES[loss], microbatches=4)
@@ -80,11 +80,11 @@ def test_one_ranks_targets_are_all_ignored():
     small.assert_step_matches(small.seeded(small.Tagger), batch, "dp=2", small.cross_entropy)
 
 
-def test_a_batch_without_targets_adds_nothing_and_has_the_one_device_loss():
+def test_a_batch_without_targets_has_the_one_device_loss_and_gradients():
     batch = small.tagging()
     batch["labels"][:] = -100
     for loss, gradients in small.step_on_mesh(small.seeded(small.Tagger), batch, "pp=2", small.cross_entropy):
-        assert loss.isnan() and all(gradient is None for gradient in gradients.values())
+        assert loss.isnan() and not any(gradient.any() for gradient in gradients.values())
 
 
 def hidden_mean(output, batch):
@@ -104,24 +104,27 @@ def test_weight_fn_gives_the_count_and_a_weight_of_zero_adds_nothing():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    ("loss_fn", "weight_fn", "message"),
-    [
-        (lambda output, batch: output.sum(), None, "does not end in a mean"),
-        (small.cross_entropy, lambda batch: len(batch["labels"]), "weight_fn weights the microbatches as 4, 3, but"),
-        (lambda output, batch: small.cross_entropy(output, batch) + output.square().mean(), None, "no weighting gives"),
-        (lambda output, batch: output.square().mean().sqrt(), None, "a root, a power or another curve"),
-        (small.cross_entropy, lambda batch: -1, "weight_fn must give one number of at least 0"),
-    ],
-)
-def test_doubtful_weights_are_never_silent(loss_fn, weight_fn, message):
-    with pytest.raises(sw.RankError, match=message):
-        small.step_on_mesh(small.seeded(small.Tagger), small.tagging(), "dp=1", loss_fn, weight_fn, microbatches=2)
+@pytest.mark.parametrize("mesh", ["dp=1", "pp=2"])
+def test_with_weight_fn_each_microbatch_is_seen_alone(mesh):
+    def curved(output, batch):
+        return small.cross_entropy(output, batch).sqrt() + output.std()
+
+    model, batch = small.seeded(small.Tagger), small.tagging()
+    results = small.step_on_mesh(model, batch, mesh, curved, lambda batch: len(batch["labels"]), microbatches=2)
+    parts = [{key: value[samples] for key, value in batch.items()} for samples in (slice(4), slice(4, 7))]
+    loss = sum(curved(model(part["tokens"]), part) * len(part["tokens"]) for part in parts) / 7
+    loss.backward()
+    small.assert_same_step(results, (loss.detach(), small.gradients(model)))
+
+
+def test_a_negative_weight_is_refused():
+    with pytest.raises(sw.RankError, match="weight_fn must give one number of at least 0"):
+        small.step_on_mesh(small.Tagger(), small.tagging(), "dp=1", small.cross_entropy, lambda _: -1, microbatches=2)
 
 
 @pytest.mark.parametrize(("mesh", "microbatches"), [("dp=2", 1), ("dp=2", 2), ("pp=2,dp=2", 2)])
 def test_two_calls_add_their_gradients(mesh, microbatches):
-    loss_fn = LOSSES["class weights"]  # its total is mispredicted, and the correction must spare the first call
+    loss_fn = LOSSES["class weights"]
 
     def twice(rank, model):
         model = sw.parallelize(model, sw.make_mesh(mesh), microbatches=microbatches)
@@ -136,7 +139,7 @@ def test_two_calls_add_their_gradients(mesh, microbatches):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("mesh", ["dp=1", "pp=2,dp=2"])
-def test_a_weight_of_the_loss_alone_is_rescaled_too(mesh):
+def test_a_weight_of_the_loss_alone_gets_its_gradient(mesh):
     def tempered(temperature):
         return lambda output, batch: LOSSES["class weights"](output * temperature, batch)
 
@@ -154,7 +157,7 @@ def test_a_weight_of_the_loss_alone_is_rescaled_too(mesh):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_penalty_that_sees_only_the_last_stage_is_warned_of():
+def test_a_penalty_that_sees_only_the_last_stage_is_refused():
     def step(rank, model):
         def penalised(output, batch):
             return small.squared_error(output, batch) + sum(weight.square().sum() for weight in model.parameters())

@@ -67,7 +67,7 @@ BATCH = small.tagging(8)
             BATCH | {"labels": BATCH["labels"][:6]},
             small.cross_entropy,
             ValueError,
-            r"batch\['tokens'\] has 8 samples, but batch\['labels'\] has 6",
+            r"Targets of shape \[30\] do not fit",
         ),
         (tuple(BATCH.values()), small.cross_entropy, TypeError, "takes a mapping"),
         ({"ids": BATCH["tokens"]}, small.cross_entropy, ValueError, "needs tokens"),
@@ -139,7 +139,7 @@ class Reentrant(small.Tagger):
 
 class Choosy(small.Tagger):
     def trunk(self, x):
-        for layer in self.layers[len(x) % 2 :]:
+        for layer in self.layers[int(x.abs().sum() > 0) :]:
             x = layer(x)
         return x
 

@@ -88,4 +88,4 @@ def test_plain_random_values_agree_between_ranks_and_never_repeat():
     drawn = {}
     sw.simulate(steps, (small.seeded(small.Tagger, 4, Noisy),), ranks=4)
     assert drawn[0] == drawn[1] and drawn[2] == drawn[3]
-    assert len({*drawn[0], *drawn[2]}) == 4 * 3 * 2
+    assert len({*drawn[0], *drawn[2]}) == 4 * 2  # as on one device, each block draws once in a step

@@ -1,7 +1,7 @@
 """Runs parts of an autograd graph, which PyTorch's public calls cannot do without running their neighbours too."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,22 @@ def next_node_number() -> int:
 def leaves_read_since(start: int, result: torch.Tensor) -> list[torch.Tensor]:
     """The leaves that `result` reaches through nodes numbered from `start` on."""
     return [node.variable for node in _nodes_behind([result], start) if is_leaf(node)]
+
+
+def reaches(result: torch.Tensor, nodes: Container[Any], start: int) -> bool:
+    """Whether backward from `result` would run any of `nodes`, which are numbered from `start` on."""
+    return any(node in nodes for node in _nodes_behind([result], start))
+
+
+def keep_gradients_finite(result: torch.Tensor) -> None:
+    """A gradient of zero for `result` then stays zero all the way, even through a division by zero."""
+
+    def finite(gradients: Sequence[torch.Tensor | None], _: Any) -> tuple[torch.Tensor | None, ...]:
+        return tuple(None if each is None else each.nan_to_num(0, 0, 0) for each in gradients)
+
+    for node in _nodes_behind([result]):
+        if not is_leaf(node) and not is_custom(node):  # which may bring other ranks' gradients
+            node.register_hook(finite)
 
 
 def resists_splitting(node: Node) -> bool:

@@ -37,6 +37,11 @@ def version(tensor: Tensor) -> int | None:
     return tensor._version
 
 
+def owns_storage(tensor: Tensor) -> bool:
+    """Whether no other tensor is a view of the same memory. The storage's Python object counts as one user."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
+
+
 def distrust_version(tensor: Tensor) -> None:
     """Makes `version` give None for every tensor on this storage."""
     setattr(tensor.untyped_storage(), _UNVERSIONED, True)

@@ -20,13 +20,18 @@ Assignment = tuple[Spans, ...]
 
 def assign_samples(shards: Sequence[int], chunks: int) -> Assignment:
     """Shares out a batch that ranks hold in `shards` of these lengths. Each splits in place, extra ones first."""
-    # Where that would leave the last chunks with no sample at all, each shard goes on where the one before it stopped.
+    return _assignment(split_counts(shards, chunks))
+
+
+def split_counts(shards: Sequence[int], chunks: int) -> list[list[int]]:
+    """How many samples each shard gives to each chunk."""
+    # Where the last chunks would get no sample at all, each shard goes on where the one before it stopped.
     staggered = max(shards) < chunks
     counts = []
     for start, length in zip(itertools.accumulate(shards, initial=0), shards, strict=False):
         first = start if staggered else 0
         counts.append([length // chunks + ((chunk - first) % chunks < length % chunks) for chunk in range(chunks)])
-    return _assignment(counts)
+    return counts
 
 
 def assignment_of(chunks: Sequence[Tensor], dim: int) -> Assignment:

@@ -39,7 +39,7 @@ class Work(Protocol):
         """The last stage's tensors are the losses to differentiate: one, or none if the microbatch adds nothing."""
 
     def backward_context(self, stage: int, microbatch: int) -> AbstractContextManager[Any]:
-        """Is entered round each backward pass."""
+        """Is entered round each backward pass. If it swallows an exception, the stage's inputs get no gradient."""
 
 
 def with_early_last_gradients(schedule: Schedule) -> Schedule:
@@ -85,6 +85,7 @@ class Executor:
         self.group = group
         self.sends_block = sends_block
         self.alone = alone
+        self.forward_only = forward_only
         self.actions = with_transfers(schedule, forward_only)[group.index]
         self.closing = closing_backwards(schedule, group.index)
 
@@ -92,8 +93,9 @@ class Executor:
         run = _Run(self, work, weights or Weights())
         for action in self.actions:
             run.do(action)
-        for products in run.deferred:
-            products.finish()
+        for (_, stage, microbatch), products in run.deferred:
+            with work.backward_context(stage, microbatch):
+                products.finish()
 
 
 class _Run:
@@ -103,7 +105,7 @@ class _Run:
         self.executor = executor
         self.work = work
         self.weights = weights
-        self.deferred: list[Products] = []
+        self.deferred: list[tuple[Action, Products]] = []
         # Forward messages and gradients, by the direction, the stage that takes them and the microbatch.
         self.mail: dict[tuple[str, int, int], Any] = {}
         self.expected: dict[int, deque[Action]] = defaultdict(deque)  # each peer's messages that are not yet taken
@@ -123,7 +125,7 @@ class _Run:
                 self._receive(self._peer(action))
         elif kind == "W":
             with self.work.backward_context(stage, microbatch):
-                self.weight_passes.pop((stage, microbatch))()
+                self.weight_passes.pop((stage, microbatch), lambda: None)()
         else:
             self._backward(action)
 
@@ -133,7 +135,8 @@ class _Run:
             note, tensors, tracked = self._take("F", stage, microbatch, stage - 1)
             received = Message(note, [each.requires_grad_(flag) for each, flag in zip(tensors, tracked, strict=True)])
         note, outputs = self.work.forward(stage, microbatch, received)
-        self.graphs[stage, microbatch] = ([] if received is None else received.tensors, outputs)
+        if not self.executor.forward_only:
+            self.graphs[stage, microbatch] = ([] if received is None else received.tensors, outputs)
         if stage + 1 < self.executor.schedule.stages:
             tracked = [output.requires_grad for output in outputs]
             self.mail["F", stage + 1, microbatch] = (note, [output.detach() for output in outputs], tracked)
@@ -145,6 +148,7 @@ class _Run:
             given = self._take("B", stage, microbatch, stage + 1)
         else:
             given = [torch.ones_like(loss) for loss in outputs]
+        found: list[Any] = [None] * len(inputs)
         with self.work.backward_context(stage, microbatch):
             if kind == "I":
                 found, self.weight_passes[stage, microbatch] = self._input_pass(outputs, given, inputs)
@@ -152,7 +156,7 @@ class _Run:
                 defer = action in self.executor.closing
                 products = products_in(outputs, given, self.weights.every if microbatch or defer else self.weights.tied)
                 if defer:
-                    self.deferred.append(products)
+                    self.deferred.append((action, products))
                 found = whole_backward(outputs, given, inputs, products, defer)
         if stage > 0:
             self.mail["B", stage - 1, microbatch] = found

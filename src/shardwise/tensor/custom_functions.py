@@ -19,6 +19,7 @@ from shardwise.tensor.dtensor import BEFORE_FIRST, DTensor, wrap
 from shardwise.tensor.gradients import gradient_layout, inner_gradient
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import lifted
+from shardwise.tensor.watching import active_watch
 
 Layouts = Sequence[Layout | None]
 
@@ -55,7 +56,10 @@ def _unguarded(cls: Any) -> Callable[..., Any]:
 
 def shown_gradient(grad: Tensor | None, owner: Layout | None) -> Tensor | None:
     """The true gradient, from the one that autograd holds for a tensor in `owner` (None for a plain tensor)."""
-    return grad if grad is None or owner is None else wrap(grad, gradient_layout(owner))
+    if grad is None or owner is None:
+        return grad
+    watch = active_watch()
+    return wrap(grad, gradient_layout(owner if watch is None else watch.gradient_owner(owner)))
 
 
 def taken_gradient(grad: Any, owner: Layout | None) -> Any:
@@ -66,7 +70,11 @@ def taken_gradient(grad: Any, owner: Layout | None) -> Any:
         return None if grad._layout.outside else grad.full_tensor()
     if owner is None:
         return grad
-    grad = lifted(grad if grad.shape == owner.shape else grad.sum_to_size(owner.shape), owner.mesh)
+    grad = grad if grad.shape == owner.shape else grad.sum_to_size(owner.shape)
+    if (watch := active_watch()) is not None:
+        owner = watch.gradient_owner(owner)
+        grad = watch.taken_gradient(grad, owner)
+    grad = lifted(grad, owner.mesh)
     if grad._mirror is not None:
         grad._mirror.refresh()
     return inner_gradient(grad._local, grad._layout, owner)
@@ -74,6 +82,8 @@ def taken_gradient(grad: Any, owner: Layout | None) -> Any:
 
 @tensors.never_compiled
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if (watch := active_watch()) is not None:
+        watch.before_custom_function((args, kwargs))
     if DTensor not in map(type, (*args, *kwargs.values())) and cls is not CheckpointFunction:
         result = patches.function_apply(cls, *args, **kwargs)
         if DTensor in map(type, _as_tuple(result)) and torch.is_grad_enabled() and any(map(_is_tracked, args)):

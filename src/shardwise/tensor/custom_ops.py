@@ -16,6 +16,7 @@ from shardwise.tensor.placements import Placement
 from shardwise.tensor.redistribute import connected
 from shardwise.tensor.reduce_ops import as_sums, with_reduce_ops
 from shardwise.tensor.solver import equation, run
+from shardwise.tensor.watching import shows_shards
 
 
 def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]:
@@ -29,6 +30,7 @@ def local_map(fn: Callable[..., Any], out_placements: Any) -> Callable[..., Any]
 
     @functools.wraps(fn)
     @never_compiled
+    @shows_shards
     def mapped(*args: Any, **kwargs: Any) -> Any:
         values, structure = tree_flatten((args, kwargs))
         if DTensor not in map(type, values):

@@ -16,14 +16,18 @@ from shardwise._torch.aten import native
 from shardwise._torch.pytree import tree_leaves, tree_map
 from shardwise._torch.tensors import never_compiled
 from shardwise.errors import ShardwiseError
+from shardwise.runtime.world import current
 from shardwise.tensor.aliasing import LIVE_MIRRORS
 from shardwise.tensor.dtensor import DTensor, described, rebind
 from shardwise.tensor.fallback import fallback, gathered, name_of, written
+from shardwise.tensor.watching import WATCHES
 
 Op = Callable[..., Any]
 Rule = TypeVar("Rule", bound=Op)
 
 RULES: dict[Op, Op] = {}
+UNWATCHED = object()
+"""Stands for `types` in a call that the step's watch has seen already."""
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 _METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.FunctionType)
@@ -67,6 +71,8 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
 @never_compiled
 def dispatch(cls: type, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    if WATCHES and types is not UNWATCHED and (watch := WATCHES.get(current())) is not None:
+        return watch.call(func, args, kwargs or {})
     try:
         if LIVE_MIRRORS:
             return _with_mirrors(func, args, kwargs or {})

@@ -36,6 +36,7 @@ class DTensor(Tensor):
     _leaf: Any = None  # a grad_reduction.Leaf, once this leaf requires a gradient
     _mirror: Any = None  # an aliasing.Mirror, if this stands for a view whose data had to move
     _reduced: Reduced | None = None
+    _recipe: Any = None  # in a microbatch: how to make this value for all of them, if it depends on the batch alone
     _terms: Any = None  # a reduce_ops.Terms, if this was made from a partial result that is no plain sum
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "DTensor":
@@ -93,14 +94,14 @@ class DTensor(Tensor):
     @property
     def device_mesh(self) -> DeviceMesh:
         """The mesh whose ranks hold the shards."""
-        return self._layout.mesh
+        return self._layout.mesh._base
 
     @property
     def placements(self) -> tuple[Placement, ...]:
         """A `Shard`, `Replicate` or `Partial` for each axis of the mesh."""
         if self._terms is not None and self._terms.describes(self):
             return self._terms.placements
-        return to_placements(self._layout)
+        return to_placements(self._layout.timeless)
 
     @property
     def _local_tensor(self) -> Tensor:

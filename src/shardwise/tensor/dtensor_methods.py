@@ -13,12 +13,14 @@ from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import shard_of
 from shardwise.tensor.placements import Placements, Replicate, Shard, checked, to_layout, to_placements
 from shardwise.tensor.reduce_ops import averaged_over
+from shardwise.tensor.watching import shows_shards
 
 OUTSIDE_SHARD_OF = "_shardwise_shard_of"
 """The attribute by which the empty shard of a rank outside the mesh remembers its tensor, for `from_local`."""
 
 
 @implements
+@shows_shards
 def to_local(tensor: DTensor, *, grad_placements: Placements = None) -> Tensor:
     if tensor._terms is not None and tensor._terms.describes(tensor):
         tensor = tensor._terms.base
@@ -34,6 +36,7 @@ def to_local(tensor: DTensor, *, grad_placements: Placements = None) -> Tensor:
 
 
 @implements
+@shows_shards
 def full_tensor(tensor: DTensor, *, grad_placements: Placements = None) -> Tensor:
     layout = _current(tensor)._layout
     whole = Layout(layout.mesh, layout.shape)
@@ -48,6 +51,7 @@ def full_tensor(tensor: DTensor, *, grad_placements: Placements = None) -> Tenso
 
 
 @implements
+@shows_shards
 def redistribute(
     tensor: DTensor,
     device_mesh: DeviceMesh | None = None,

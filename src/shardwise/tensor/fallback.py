@@ -40,14 +40,14 @@ def written(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
 def fallback(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Gives the right answer for any op, and warns once if that took a gather."""
     sharded = [each for each in tree_leaves((args, kwargs)) if isinstance(each, DTensor)]
-    if any(each._layout.axes(*range(each.ndim)) for each in sharded):
+    if any(each._layout.timeless.axes(*range(each.ndim)) for each in sharded):
         warned = sharded[0]._layout.mesh._world.state.setdefault(FallbackWarning, set())
         if func not in warned:
             warnings.warn(
                 f"{name_of(func)} has no rule for {', '.join(map(described, sharded))}, so its operands were gathered. "
                 "The result is right. To keep the work sharded, use sw.register_rule or sw.local_map.",
                 FallbackWarning,
-                stacklevel=_user_level(),
+                stacklevel=user_level(),
             )
             warned.add(func)
     return gathered(func, *args, **kwargs)
@@ -137,7 +137,7 @@ class _Whole:
         return self.view
 
 
-def _user_level() -> int:
+def user_level() -> int:
     """The `stacklevel`, for the caller, of the first frame outside shardwise and torch."""
     frame, level = inspect.currentframe(), 0
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("shardwise", "torch"):

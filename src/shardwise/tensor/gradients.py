@@ -29,11 +29,16 @@ def share(layout: Layout, axes: tuple[int, ...]) -> float:
     The parts are powers of two, so they add up exactly, and none is zero, so an infinite derivative does not turn NaN.
     """
     part = 1.0
-    for axis in axes:
+    for axis in _in_space(layout, axes):
         ranks = layout.mesh.shape[axis]
         power = 1 << math.ceil(math.log2(ranks))
         part *= (1 if layout.coordinate[axis] < 2 * ranks - power else 2) / power
     return part
+
+
+def _in_space(layout: Layout, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """Over time even a plain tensor's gradient is a partial sum, which accumulation completes."""
+    return tuple(axis for axis in axes if axis != layout.mesh._time)
 
 
 def inner_gradient(shard: Tensor, source: Layout, owner: Layout) -> Tensor:
@@ -93,7 +98,7 @@ class _Entering(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         owner = ctx.owner
-        return leave(combine(grad, owner.mesh, owner.replicated), owner.with_partial(())), None
+        return leave(combine(grad, owner.mesh, _in_space(owner, owner.replicated)), owner.with_partial(())), None
 
 
 class _Leaving(torch.autograd.Function):

@@ -103,6 +103,16 @@ class Layout:
         """Whether every rank holds the whole value."""
         return all(self.mesh.shape[axis] == 1 for axis in (*self.homes, *self.partial))
 
+    @property
+    def timeless(self) -> "Layout":
+        """The layout of all microbatches together, on the mesh without their axis."""
+        time = self.mesh._time
+        if time is None:
+            return self
+        shardings = self.unsharded([time]).shardings if time in self.homes else self.shardings
+        partial = tuple(axis for axis in self.partial if axis != time)
+        return Layout(self.mesh._base, self.shape, shardings, partial, self.strides)
+
     def axes(self, *dims: int) -> tuple[int, ...]:
         """The axes that shard any of `dims`, ascending. Axes of size 1 only mark a dim, and are left out."""
         found: list[int] = []

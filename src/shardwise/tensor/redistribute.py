@@ -46,6 +46,8 @@ def combine(shard: Tensor, mesh: DeviceMesh, axes: tuple[int, ...], op: str = "s
     """All-reduces along `axes`. Only a sum is differentiable."""
     if not axes or shard.is_meta:
         return shard
+    if mesh._time in axes:
+        return mesh._total(combine(shard, mesh, tuple(axis for axis in axes if axis != mesh._time), op), op)  # type: ignore[attr-defined]
     if op == "sum" and shard.requires_grad and torch.is_grad_enabled():
         return _Summing.apply(shard, mesh, axes)
     shard = dense(shard)

@@ -101,11 +101,16 @@ def plan_move(source: Layout, target: Layout) -> tuple[Step, ...]:
     elif changed:  # a sharded dim becomes a partial sum when zeros stand for the other ranks' shards
         steps.append(_exchange("copy", source, target, ()))
     elif source.local_shape != target.local_shape:
-        steps.append(Take(_part(_within(target.spans(), source.spans())).where))
+        steps.append(Take(part_within(target, source)))
     copies = [axis for axis in target.partial if axis in source.replicated]
     if copies:
         steps.append(Once(not any(source.coordinate[axis] for axis in copies)))
     return tuple(steps)
+
+
+def part_within(inner: Layout, outer: Layout) -> tuple[Any, ...]:
+    """The index of this rank's shard in `inner` within its larger one in `outer`."""
+    return _part(_within(inner.spans(), outer.spans())).where
 
 
 def _shards(layout: Layout) -> int:

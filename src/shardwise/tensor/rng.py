@@ -48,7 +48,7 @@ def next_key(mesh: DeviceMesh, generator: torch.Generator | None = None) -> int:
     key = draw_key(generator)
     if mesh._coordinate is None:
         return key
-    keys = mesh._group(tuple(range(mesh.ndim))).exchange(key.to_bytes(8, "little"), "random_key")
+    keys = mesh._base._group(tuple(range(mesh._base.ndim))).exchange(key.to_bytes(8, "little"), "random_key")
     return int.from_bytes(keys[0], "little")
 
 

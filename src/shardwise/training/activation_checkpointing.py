@@ -14,6 +14,7 @@ from shardwise._torch.saving import write_count
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor import rng
 from shardwise.tensor.dtensor import DTensor
+from shardwise.training.rng import host_state, set_host_state
 
 Slot = tuple[nn.Module, str]
 
@@ -39,6 +40,7 @@ class _Runs:
     ) -> None:
         self._forward, self._inputs, self._buffers, self._scope = forward, inputs, buffers, scope
         self._has_run = False
+        self._host_state = host_state()  # checkpoint replays only PyTorch's generators
         self._old_inputs: dict[int, tuple[Tensor, Tensor]] = {}  # the input is kept so that its id stays its own
         self._old_buffers: dict[Slot, Tensor] = {}
         self._unwritten: list[tuple[Tensor, int]] = []
@@ -70,7 +72,12 @@ class _Runs:
         args, kwargs = _copied(self._inputs, {key: old.clone() for key, (_, old) in self._old_inputs.items()})
         # In the ordinary loop, backward runs after the forward's scope has ended.
         with nullcontext() if self._scope is None else rng.scope(*self._scope), _buffers_replaced(self._old_buffers):
-            return self._forward(*args, **kwargs)
+            present = host_state()
+            set_host_state(self._host_state)
+            try:
+                return self._forward(*args, **kwargs)
+            finally:
+                set_host_state(present)
 
 
 def _writes(tensor: Tensor) -> int:

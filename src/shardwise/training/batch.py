@@ -1,25 +1,25 @@
-"""Shards a batch over the mesh, splits it into microbatches, and checks that all ranks were given the same one."""
+"""Shards a batch over the mesh, and splits it into microbatches."""
 
+import itertools
 import math
 import warnings
-import zlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from shardwise.axes import BATCH_AXES
-from shardwise.collectives import all_gather_object
-from shardwise.errors import CollectiveError
-from shardwise.pipelining.chunks import assign_samples, count, take
+from shardwise.mesh import DeviceMesh
+from shardwise.pipelining.chunks import assign_samples, split_counts, take
 from shardwise.sequence.batches import check_length_dim
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.gradients import enter
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.redistribute import move
-from shardwise.tensor.sharding import Factor, Sharding, is_simple, shard_index, simple_sharding
+from shardwise.tensor.sharding import Factor, Sharding, even_sizes, is_simple, simple_sharding
+from shardwise.training.microbatching.axis import TimeMesh, on_mesh
+from shardwise.training.microbatching.replay import Recipe, attach
 from shardwise.training.state import State
 from shardwise.trees import Path, leaves, map_leaves, spell
 
@@ -32,142 +32,160 @@ _DRY_RUN_SAMPLES = 2  # the fewest that batch norm accepts
 class Passing(NamedTuple):
     """How a batch's entries reach the model."""
 
-    positional: Sequence[str]
-    withheld: Collection[str]  # for the loss alone
-    overrides: Mapping[str, Any]
-    broadcasts_ones: bool  # if not, the first tensor says how many samples there are, and others may differ
+    positional: Sequence[str] = ()
+    withheld: Collection[str] = ()  # for the loss alone
+    overrides: Mapping[str, Any] = {}
 
     def arguments(self, part: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         kwargs = {key: value for key, value in part.items() if key not in self.withheld} | dict(self.overrides)
         return [kwargs.pop(key) for key in self.positional], kwargs
 
 
+class Dims(NamedTuple):
+    """What the user has said of a batch, by key."""
+
+    batch: Mapping[str, int | None] | None = None
+    sequence: Mapping[str, int] | None = None
+
+
 class Batch:
-    """One call's arguments. Each rank's samples are split into microbatches where they lie, so nothing is sent."""
+    """One call's arguments, the main input first. Which dims count samples is a guess, and decides only their layout.
+
+    A `local` batch is this rank's own. It lies on the mesh of the ranks that share it, whose batch axes have size 1.
+    """
 
     def __init__(
-        self,
-        state: State,
-        tree: Mapping[str, Any],
-        microbatches: int,
-        seq_dims: Mapping[str, int] | None,
-        passing: Passing,
+        self, state: State, tree: Mapping[str, Any], dims: Dims, passing: Passing, local: bool = False
     ) -> None:
-        self._state, self.mesh, self.passing = state, state.compute_mesh, passing
-        self._names = self.mesh.mesh_dim_names or ()
+        self._state, self.passing, self.local = state, passing, local
+        compute = state.compute_mesh
+        self._names = compute.mesh_dim_names or ()
         self._batch_axes = tuple(axis for axis, name in enumerate(self._names) if name in BATCH_AXES)
+        self.replicas = compute._group(self._batch_axes)  # the ranks that differ from this one in their samples
+        self.mesh = _own_mesh(compute, self._batch_axes) if local else compute
         self._shares: tuple[int, ...] = ()  # the samples of each place on the batch axes, if DTensors have fixed them
+        self._row_dims = dims.batch or {}
         self.tree = map_leaves(self._adopt, dict(tree))
-        self._seq_dims: Mapping[Any, int] = sequence_dims(self.tree, seq_dims) if "sp" in self._names else {}
-        self._leaves = leaves(self.tree)
-        self._lengths = {path: len(leaf) for path, leaf in self._leaves.items() if _has_dims(leaf)}
-        telling = (length for length in self._lengths.values() if length != 1 or not passing.broadcasts_ones)
-        self.size = sum(self._shares) or next(telling, 1)
+        self.leaves = leaves(self.tree)
+        self._tensors = {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
+        self._seq_dims: Mapping[Any, int] = sequence_dims(self.tree, dims.sequence) if "sp" in self._names else {}
+        self._dims = self._batch_dims()
+        self.size = next((self._tensors[path].shape[dim] for path, dim in self._dims.items()), 0)
         places = math.prod(self.mesh.shape[axis] for axis in self._batch_axes)
-        shares = self._shares or tuple(self.size // places + (place < self.size % places) for place in range(places))
-        self._batch_factor = Factor(self.size, self._batch_axes, shares)
-        self._place = shard_index(self._batch_factor, self.mesh.shape, self.mesh._inside())
-        self.microbatches = max(1, min(microbatches, max(shares)))
-        self._assignment = assign_samples(shares, self.microbatches)
-        tensors = {path: leaf for path, leaf in self._leaves.items() if isinstance(leaf, Tensor)}
-        self._parts = {path: self._parts_of(path, leaf) for path, leaf in tensors.items()}
+        self._shares = self._shares or even_sizes(self.size, places)
+        self.most_microbatches = max(1, *self._shares)
+        self._sharded = {path: self._shard(path, leaf) for path, leaf in self._tensors.items()}
 
     def check_trainable(self) -> None:
-        if not self._lengths or not self.size:
-            raise ValueError("The batch has no samples. It needs at least one tensor, with the samples along dim 0.")
-        first = next((path for path, length in self._lengths.items() if length == self.size), ())
-        for path, length in self._lengths.items():
-            if length not in (1, self.size):
-                raise ValueError(
-                    f"{spell('batch', first)} has {self.size} samples, but {spell('batch', path)} has {length}. Every "
-                    "tensor needs the same number of samples along dim 0, or a single sample that all of them share."
-                )
-            if self._leaves[path].requires_grad:
+        if self._dims and not self.size:
+            raise ValueError("The batch has no samples. Leave an empty batch out on every rank.")
+        for path, tensor in self._tensors.items():
+            if tensor.ndim and tensor.requires_grad:
                 raise ValueError(
                     f"{spell('batch', path)} requires a gradient, but forward_backward gives gradients only to the "
                     "model's parameters. Detach it, or call model(...) and backward() yourself."
                 )
 
-    def microbatch(self, index: int) -> dict[Any, Any]:
-        """The arguments of one microbatch, as DTensors."""
-        return map_leaves(lambda path, leaf: self._parts[path][index] if path in self._parts else leaf, self.tree)
+    def check_separable(self) -> None:
+        """A microbatch that is seen alone gets other values if a batch dim is mistaken, so none may be in doubt."""
+        for path, tensor in self._tensors.items():
+            if tensor.ndim and len(tensor) != 1 and path not in self._dims and path[0] not in self._row_dims:
+                raise ValueError(
+                    f"{spell('batch', next(iter(self._dims)))} has {self.size} samples, but {spell('batch', path)} has "
+                    f"{len(tensor)}. With weight_fn, say where its samples are, or that it has none, with row_dims=."
+                )
 
-    def samples_of(self, index: int) -> list[int]:
-        """Where a microbatch's samples are in the whole batch."""
-        return [sample for span in self._assignment[index] for sample in range(*span)]
+    def whole(self, copied: bool = False) -> dict[Any, Any]:
+        """All samples at once. A forward that may be run again gets a copy, since it may write to its inputs."""
+        return self._filled(lambda path, tensor: tensor.clone() if copied and not tensor.requires_grad else tensor)
 
-    def lifted(self, value: Any, index: int) -> Any:
-        """On a mesh of one rank, a plain result for a microbatch as a DTensor, with its samples marked as such."""
-        samples = count(self._assignment[index])
-        if not _has_dims(value) or isinstance(value, DTensor) or len(value) != samples:
-            return value
-        return wrap(
-            value, Layout(self.mesh, value.shape).with_sharding(0, (Factor(samples, self._batch_axes, (samples,)),))
+    def in_time(self, mesh: TimeMesh) -> dict[Any, Any]:
+        """One microbatch, as DTensors of the whole batch's shapes. Each rank's samples are split where they lie."""
+        counts = split_counts(self._shares, mesh.shape[-1])
+        factor = Factor(self.size, (*self._batch_axes, mesh._time), tuple(itertools.chain(*counts)))
+        own, index = counts[0 if self.local else self.replicas.index], mesh._inside()[-1]
+
+        def part(path: Path, tensor: Any) -> Tensor:
+            if not isinstance(tensor, DTensor):
+                return tensor if tensor.requires_grad else tensor.clone()
+            shard, layout = tensor._local, on_mesh(tensor._layout, mesh)
+            if (dim := self._dims.get(path)) is not None:
+                shard, layout = shard.narrow(dim, sum(own[:index]), own[index]), layout.with_sharding(dim, (factor,))
+            return attach(wrap(shard.clone(memory_format=torch.contiguous_format), layout), Recipe(lambda: tensor))
+
+        return self._filled(part)
+
+    def alone(self, microbatches: int, index: int) -> dict[Any, Any]:
+        """One microbatch, as a small batch of its own."""
+        own = assign_samples(self._shares, microbatches)[index : index + 1]
+        return self._filled(
+            lambda path, tensor: (take(tensor, self._dims[path], own)[0] if path in self._dims else tensor).clone()
         )
 
-    def whole_microbatch(self, index: int, keys: Collection[Any] | None = None) -> dict[Any, Any]:
-        """A microbatch, or some keys of it, with plain tensors wherever the batch was given as such."""
-        samples = self.samples_of(index)
+    def samples_of(self, microbatches: int, index: int) -> list[int]:
+        """Where a microbatch's samples are in the whole batch."""
+        return [sample for span in assign_samples(self._shares, microbatches)[index] for sample in range(*span)]
+
+    def as_given(self, microbatches: int, index: int) -> dict[Any, Any]:
+        """A microbatch alone, with plain tensors wherever the batch was given as such."""
+        samples, sharded = self.samples_of(microbatches, index), leaves(self.alone(microbatches, index))
 
         def select(path: Path, leaf: Any) -> Any:
             if isinstance(leaf, DTensor):
-                return self._parts[path][index]
-            return leaf[samples] if self._lengths.get(path) == self.size else leaf
+                return sharded[path]
+            return leaf[(slice(None),) * self._dims[path] + (samples,)] if path in self._dims else leaf
 
-        return map_leaves(select, self.tree if keys is None else {key: self.tree[key] for key in keys})
+        return map_leaves(select, self.tree)
 
-    def sample(self) -> dict[Any, Any]:
-        """The first few samples as plain tensors, or all if some tensors are not counted in samples."""
-        samples = _DRY_RUN_SAMPLES if set(self._lengths.values()) <= {1, self.size} else self.size
+    def sample(self, whole: bool) -> dict[Any, Any]:
+        """For a dry run: plain tensors with the first few samples, or with all if some tensors have no batch dim."""
+        whole = whole or any(
+            path not in self._dims and each.numel() > 1 < len(each) for path, each in self._tensors.items()
+        )
 
         def first_samples(path: Path, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
-            leaf = leaf.detach()[:samples] if self._lengths.get(path) == self.size else leaf.detach()
+            leaf = leaf.detach()
+            if path in self._dims and not whole:
+                leaf = leaf.narrow(self._dims[path], 0, min(self.size, _DRY_RUN_SAMPLES))
             return (leaf.full_tensor() if isinstance(leaf, DTensor) else leaf).to(self._state.device, copy=True)
 
         return map_leaves(first_samples, self.tree)
 
     def kind(self) -> Hashable:
         """What is likely to decide which way a model goes, unlike the tensors' lengths and values."""
-        return frozenset((path, _kind_of(leaf)) for path, leaf in self._leaves.items())
+        return frozenset((path, _kind_of(leaf)) for path, leaf in self.leaves.items())
 
-    def agree(self, seed: int) -> int:
-        """Makes sure that the ranks have the same batch, and gives the first rank's `seed`. It is one small call."""
-        everyone = self._state.everyone
-        if everyone.size == 1:
-            return seed
-        sums = {spell("batch", path): _checksums(leaf) for path, leaf in self._leaves.items()}
-        shared, own = (_crc(sorted((name, pair[side]) for name, pair in sums.items())) for side in (0, 1))
-        table = torch.zeros(everyone.size, 4, dtype=torch.int64, device="cpu")
-        table[everyone.index] = table.new_tensor([seed, shared, self._place, own])
-        everyone.all_reduce([table], [table])
-        found = table.tolist()
-        first_at: dict[int, int] = {}
-        for member, (_, their_shared, place, their_own) in enumerate(found):
-            twin = first_at.setdefault(place, member)
-            if their_shared != found[0][1]:
-                self._explain(sums, 0, 0, member)
-            if their_own != found[twin][3]:
-                self._explain(sums, 1, twin, member)
-        return found[0][0]
+    def _filled(self, part: Callable[[Path, Any], Tensor]) -> dict[Any, Any]:
+        sharded = self._sharded
+        return map_leaves(lambda path, leaf: part(path, sharded[path]) if path in sharded else leaf, self.tree)
 
-    def _explain(self, sums: dict[str, tuple[int, int]], side: int, one: int, other: int) -> None:
-        everyone = self._state.everyone
-        found = all_gather_object({name: pair[side] for name, pair in sums.items()}, group=everyone)
-        names = sorted(name for name in {*found[one], *found[other]} if found[one].get(name) != found[other].get(name))
-        raise CollectiveError(
-            f"Ranks {everyone.ranks[one]} and {everyone.ranks[other]} passed different batches: they differ in "
-            f"{', '.join(names)}. Every rank passes the same whole batch, so seed the data loader alike on all ranks "
-            "and use no DistributedSampler. For each rank to load only its own samples, pass "
-            "sw.DTensor.from_local(samples, mesh, placements), with sw.Shard(0) on dp and fsdp."
-        )
+    def _batch_dims(self) -> dict[Path, int]:
+        """The tensors that have as many samples as the main input. The first key is that of the main input."""
+        tensors, dims = self._tensors, {}
+        for path, tensor in tensors.items():
+            dim = self._row_dims.get(path[0], 0 if tensor.ndim else None)  # type: ignore[call-overload]
+            if dim is not None and not -tensor.ndim <= dim < tensor.ndim:
+                raise ValueError(f"row_dims gives {spell('batch', path)} the dim {dim}, but it has {tensor.ndim} dims.")
+            if dim is not None:
+                dims[path] = dim % tensor.ndim
+        lengths = {path: tensors[path].shape[dim] for path, dim in dims.items()}
+        main = next((path for path in dims if path[0] in self._row_dims), next(iter(dims), None))
+        if main is not None and lengths[main] == 1 and main[0] not in (*self._row_dims, *_TEXT_KEYS):
+            # One sample may be broadcast against the others, unless those are small, like the offsets of a packed row.
+            others = (path for path in dims if lengths[path] != 1 and tensors[path].numel() >= tensors[main].numel())
+            main = next(others, main)
+        size = sum(self._shares) or lengths.get(main)  # type: ignore[arg-type]
+        return {path: dim for path, dim in dims.items() if lengths[path] == size}
 
     def _adopt(self, path: Path, leaf: Any) -> Any:
         """Leaves a DTensor where it is if its samples are sharded as the mesh wants them, and gathers any other."""
         if not isinstance(leaf, DTensor):
             return leaf
-        shares = self._sample_shares(leaf._layout)
+        if self.local:
+            raise TypeError(f"With local=True each rank passes plain tensors, but {spell('batch', path)} is a DTensor.")
+        shares = self._sample_shares(leaf._layout) if self._row_dims.get(path[0], 0) == 0 else None  # type: ignore[call-overload]
         if shares is None or shares != (self._shares or shares) or leaf.requires_grad:
             return leaf.full_tensor()
         self._shares = shares
@@ -190,30 +208,30 @@ class Batch:
         fits = wanted and [names[axis] for axis in factor.axes if given.shape[axis] > 1] == wanted
         return factor.sizes if fits else None
 
-    def _parts_of(self, path: Path, leaf: Tensor) -> list[Tensor]:
-        """The tensor as each microbatch gets it."""
-        by_samples = self._lengths.get(path) == self.size
+    def _shard(self, path: Path, leaf: Tensor) -> Tensor:
+        batch_dim = self._dims.get(path)
         seq_dim = self._seq_dims.get(path[0]) if leaf.ndim else None
-        if not by_samples and seq_dim is None:
-            return [leaf.to(self._state.device)] * self.microbatches
+        if batch_dim is None and seq_dim is None:
+            return leaf.to(self._state.device)
         shardings: list[Sharding] = [()] * leaf.ndim
-        if by_samples:
-            shardings[0] = (self._batch_factor,)
+        if batch_dim is not None:
+            shardings[batch_dim] = (Factor(self.size, self._batch_axes, self._shares),)
         if isinstance(leaf, DTensor):
             given = Layout(self.mesh, leaf.shape, shardings)
             shard = leaf._local
         else:
             given = Layout(self.mesh, leaf.shape)
             shard = enter(leaf.to(self._state.device), given)
-        if seq_dim is not None:
+        if seq_dim is not None and not shardings[seq_dim]:
             shardings[seq_dim] = simple_sharding(leaf.shape[seq_dim], [self._names.index("sp")], self.mesh.shape)
         layout = Layout(self.mesh, leaf.shape, shardings)
-        sharded = wrap(move(shard, given, layout).contiguous(), layout)
-        return (
-            take(sharded, 0, self._assignment)
-            if by_samples and self.microbatches > 1
-            else [sharded] * self.microbatches
-        )
+        return wrap(move(shard, given, layout).contiguous(), layout)
+
+
+def _own_mesh(mesh: DeviceMesh, axes: tuple[int, ...]) -> DeviceMesh:
+    """The ranks of `mesh` that share this one's place on `axes`."""
+    places = [slice(place, place + 1) if axis in axes else slice(None) for axis, place in enumerate(mesh._inside())]
+    return DeviceMesh(mesh.device_type, mesh.mesh[tuple(places)], mesh_dim_names=mesh.mesh_dim_names)
 
 
 def sequence_dims(batch: Mapping[str, Any], seq_dims: Mapping[str, int | None] | None) -> dict[str, int]:
@@ -243,28 +261,7 @@ def _is_text(key: str, value: Tensor, guess: bool) -> bool:
     return guess and tokens and not key.endswith(_WHOLE_KEYS)
 
 
-def _has_dims(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.ndim > 0
-
-
 def _kind_of(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.ndim, leaf.dtype
     return leaf if isinstance(leaf, bool) else (type(leaf).__name__, isinstance(leaf, int | float) and leaf == 0)
-
-
-def _checksums(leaf: Any) -> tuple[int, int]:
-    """Of what all ranks must share, and of what only the ranks with the same samples must."""
-    if isinstance(leaf, DTensor):
-        return _crc((tuple(leaf.shape), leaf.dtype, leaf._layout.shardings)), _checksums(leaf._local)[0]
-    if isinstance(leaf, Tensor):
-        values = leaf.detach().cpu().resolve_conj().contiguous().view(-1)
-        data = values.view(torch.uint8).numpy().data if values.numel() else b""
-        return zlib.crc32(data, _crc((tuple(leaf.shape), leaf.dtype))), 0
-    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-        return zlib.crc32(leaf.tobytes(), _crc(leaf.shape)), 0
-    return _crc(leaf if isinstance(leaf, str | bytes | int | float) else type(leaf).__name__), 0
-
-
-def _crc(value: Any) -> int:
-    return zlib.crc32(repr(value).encode())

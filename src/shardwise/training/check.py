@@ -16,13 +16,12 @@ from shardwise.mesh import make_mesh, parse_mesh
 from shardwise.pipelining.pipe import Pipe
 from shardwise.runtime import record, simulate
 from shardwise.tensor.dtensor import DTensor
-from shardwise.training.loss import WeightFn
+from shardwise.training.loss import LossFn, WeightFn
 from shardwise.training.models.signature import Signature, own_loss
 from shardwise.training.parallelize import parallelize
 from shardwise.training.pretrained.load import Reader
 from shardwise.training.report import RankUse, Report
 from shardwise.training.state import state_of, tensor_infos
-from shardwise.training.step import LossFn
 
 # Many models compute norms and losses in float32 whatever their dtype, so float64 cannot be held to much more.
 _TOLERANCES = {torch.float64: 1e-4, torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 2e-1}

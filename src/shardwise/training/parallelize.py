@@ -46,11 +46,12 @@ def parallelize(
     compute_dtype: torch.dtype | None = None,
     recompute: bool = False,
     sample: Mapping[str, Any] | None = None,
+    row_dims: Mapping[str, int | None] | None = None,
 ) -> Any:
     """Spreads `model`, an nn.Module or a Pipe, over the axes dp, fsdp, tp, sp and pp of `mesh`, and returns it.
 
     The model is changed in place: its parameters become sharded tensors, and so do any that are added later. It also
-    gets the methods `forward_backward`, `clip_grad_norm_`, `full_state_dict` and `save_pretrained`.
+    gets the methods `forward_backward`, `evaluate`, `clip_grad_norm_`, `full_state_dict` and `save_pretrained`.
 
     Args:
         microbatches: Into how many parts `forward_backward` splits a batch. By default 1, or twice the size of pp.
@@ -63,13 +64,16 @@ def parallelize(
         compute_dtype: Mixed precision: the dtype of the computation, while weights and reductions keep theirs.
         recompute: Activation checkpointing: whether blocks keep only their inputs, and run again in backward.
         sample: A small batch, from which a pipeline learns each stage's weights if it cannot guess the model's inputs.
+        row_dims: The batch dim, by batch key, or None for a tensor that has none. It decides speed and memory alone.
     """
     _check_model(model, weights)
     sizes, world = _axis_sizes(mesh), mesh._world
     device = world.device if world.device.type == mesh.device_type else torch.device(mesh.device_type)
     infos = tensor_infos(model)
     read = None if weights is None else load.Reader(model, infos, weights)
-    options = Options(microbatches, schedule, cuts, plan, seq_dims, attention, compute_dtype, recompute, sample)
+    options = Options(
+        microbatches, schedule, cuts, plan, seq_dims, attention, compute_dtype, recompute, sample, row_dims
+    )
     # Planning does not communicate, so all ranks find a mistake alike. Nor has the model been changed yet, but to untie
     # what the weights give different values.
     chosen = make_plan(model, sizes, options, device)
@@ -105,6 +109,8 @@ def _add_methods(state: State, live: LiveModel) -> None:
         "full_state_dict": functools.partial(save.full_state_dict, state),
         "save_pretrained": functools.partial(save.save_pretrained, state),
     }
+    if not hasattr(model, "evaluate"):  # a model's own stays
+        methods["evaluate"] = live.method("evaluate")
     if inspect.ismethod(generate := getattr(model, "generate", None)):  # all ranks must sample the same tokens
         methods["generate"] = drawing_alike(state.everyone, state.device)(generate)
     if inspect.ismethod(resize := getattr(model, huggingface.RESIZE, None)):

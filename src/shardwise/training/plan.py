@@ -1,5 +1,6 @@
 """A plan says what goes where. It is a frozen value, and making one needs neither a live world nor weights."""
 
+import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from shardwise.pipelining import Pipe, Schedule, make_schedule
 from shardwise.sequence.context_parallel import attention_method
 from shardwise.tensor.placements import Placement, Replicate, to_shardings
 from shardwise.training import mixed_precision
+from shardwise.training.batch import Dims
 from shardwise.training.fsdp.buckets import fsdp_placement
+from shardwise.training.microbatching.module_state import ModuleState
 from shardwise.training.pipeline.split import StageSplit, split_into_stages
 from shardwise.training.state import TensorInfo, tensor_infos
 from shardwise.training.tensor_parallel import tensor_plan
@@ -34,6 +37,7 @@ class Options(NamedTuple):
     compute_dtype: torch.dtype | None = None
     recompute: bool = False
     sample: Mapping[str, Any] | None = None
+    row_dims: Mapping[str, int | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class ParallelPlan:
     cast: frozenset[str]  # the parameters that are converted to `compute_dtype` as they are gathered
     wrappers: Mapping[str, tuple[Wrapper, ...]]  # by module, or by stage of a Pipe; the innermost first
     compute_dtype: torch.dtype | None
-    seq_dims: Mapping[str, int] | None
+    dims: Dims
     attention: str
 
 
@@ -55,6 +59,14 @@ def make_plan(
     model: nn.Module, sizes: Mapping[str, int], options: Options, device: torch.device | str = "cpu"
 ) -> ParallelPlan:
     """The plan for a mesh with these axes. `model` is not changed, and may be on the meta device."""
+    modules = ModuleState(dict(model.named_modules()))  # reading a parametrized weight may advance its buffers
+    try:
+        return _plan(model, sizes, options, torch.device(device))
+    finally:
+        modules.finish(None)
+
+
+def _plan(model: nn.Module, sizes: Mapping[str, int], options: Options, device: torch.device) -> ParallelPlan:
     for name in sizes:
         if name not in AXES:
             raise ValueError(f"Unknown mesh axis {name!r}. The axes for training are {', '.join(AXES)}.")
@@ -62,6 +74,9 @@ def make_plan(
     mixed_precision.check_dtype(options.compute_dtype)
     if not isinstance(options.recompute, bool):
         raise TypeError(f"recompute must be True or False, not {options.recompute!r}.")
+    row_dims = {} if options.row_dims is None else options.row_dims
+    if not isinstance(row_dims, Mapping) or not all(dim is None or type(dim) is int for dim in row_dims.values()):
+        raise TypeError(f"row_dims maps batch keys to a dim or None, as in {{'src': 1}}, and cannot be {row_dims!r}.")
     with attention_method(options.attention):  # refuses an unknown name
         pass
     axes = {name: sizes[name] for name in STAGE_AXES if sizes.get(name, 1) > 1}
@@ -71,7 +86,7 @@ def make_plan(
     has_tp = "tp" in axes or (options.plan is not None and "tp" in sizes)
     on_tp = tensor_plan(model, sizes["tp"], options.plan) if has_tp else {}
     placements = {info.names[0]: _placements(info, axes, on_tp) for info in infos}
-    split = split_into_stages(model, infos, schedule, options.cuts, options.sample, torch.device(device))
+    split = split_into_stages(model, infos, schedule, options.cuts, options.sample, device)
     cast = [info for info in infos if mixed_precision.is_cast(model, info, options.compute_dtype)]
     gathered = [info for info in infos if info.is_parameter] if "fsdp" in axes else cast
     return ParallelPlan(
@@ -82,7 +97,7 @@ def make_plan(
         cast=frozenset(info.names[0] for info in cast),
         wrappers=MappingProxyType(dict(_wrappers(model, split, gathered, cast, options.recompute))),
         compute_dtype=options.compute_dtype,
-        seq_dims=options.seq_dims,
+        dims=Dims(dict(row_dims), copy.copy(options.seq_dims)),
         attention=options.attention,
     )
 
@@ -129,7 +144,7 @@ def _wrappers(
         warnings.warn(
             "recompute=True runs repeated blocks again, but this model has none, so nothing is recomputed. "
             "Use torch.utils.checkpoint on its parts.",
-            stacklevel=4,
+            stacklevel=5,
         )
     blocks = {model.get_submodule(name) for name in split.stage_of}
     inside = {model, *(member for block in blocks for member in block.modules())}

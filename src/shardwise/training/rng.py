@@ -4,19 +4,24 @@ A step has one seed. Each forward starts torch's generator from it, and each blo
 moves it on to the next seed. So all the state is in that generator, and activation checkpointing replays it unaided.
 """
 
+import pickle
+import random
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from shardwise import collectives
 from shardwise.tensor.rng import draw_key
 from shardwise.transport.group import Group
 
-# Odd 64-bit constants. The CPU generator reads only the low half of a seed, so both differ there too.
+# Odd constants. The CPU generator reads only the low half of a seed, so both differ there too.
 _BLOCK_STRIDE = 0x9E3779B97F4A7C15
 _MICROBATCH_STRIDE = 0xD1B54A32D192ED03
-_SEEDS = 1 << 64
+_SEEDS = 1 << 48
+_TAG = 0x5EED << 48  # tells a step's seeds from the user's, which a block called outside a step must leave alone
 
 
 def generators_of(device: torch.device) -> list[torch.Generator]:
@@ -25,6 +30,22 @@ def generators_of(device: torch.device) -> list[torch.Generator]:
         return [torch.default_generator]
     torch.cuda.init()
     return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+
+
+def host_state() -> bytes:
+    """Of Python's and NumPy's global generators."""
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
+
+
+def set_host_state(state: bytes, skip: int = 0) -> None:
+    """With `skip`, the generators start another stream, which depends on `state` and on that number alone."""
+    if skip:
+        random.seed(seed := zlib.crc32(state, skip))
+        np.random.seed(seed)
+    elif state != host_state():
+        python, numpy = pickle.loads(state)
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 @contextmanager
@@ -78,12 +99,14 @@ class Randomness:
 
     def next_block(self, *_: object) -> None:
         """Also serves as a block's forward hook."""
+        if torch.initial_seed() & -_SEEDS != _TAG:
+            return
         self._notice_draws()
         self._start(torch.initial_seed() + _BLOCK_STRIDE, watch=self._untouched is not None)
 
     def _start(self, seed: int, watch: bool) -> None:
         for generator in self._generators:
-            generator.manual_seed(seed % _SEEDS)
+            generator.manual_seed(_TAG | seed % _SEEDS)
         self._untouched = self._states() if watch and not self.drew else None
 
     def _notice_draws(self) -> None:
@@ -94,11 +117,12 @@ class Randomness:
         return [generator.get_state() for generator in self._generators]
 
 
-def keys_for(microbatch: int) -> Callable[[], int]:
+def keys_for(microbatch: int, place: int = 0) -> Callable[[], int]:
     """Gives the keys of one forward's random ops on DTensors, and gives them again when it is recomputed.
 
-    Each microbatch has seeds of its own, or a plain `torch.randn` in the model would repeat itself. DTensors count in
-    the whole batch's samples instead, so their keys must be those that the whole batch would get.
+    A microbatch that is seen alone has seeds of its own, or a plain `torch.randn` in the model would repeat itself.
+    DTensors count in the whole batch's samples instead, so their keys must be those that the whole batch would get.
+    Ranks with batches of their own each give their `place`, or they would all drop the same elements.
     """
     keys: dict[int, int] = {}
     streams: dict[int, torch.Generator] = {}
@@ -106,7 +130,7 @@ def keys_for(microbatch: int) -> Callable[[], int]:
     def next_key() -> int:
         mark = draw_key(torch.default_generator)
         if mark not in keys:
-            seed = (torch.initial_seed() - microbatch * _MICROBATCH_STRIDE) % _SEEDS
+            seed = (torch.initial_seed() + (place - microbatch) * _MICROBATCH_STRIDE) % _SEEDS
             if seed not in streams:
                 streams[seed] = torch.Generator().manual_seed(seed)
             keys[mark] = draw_key(streams[seed])

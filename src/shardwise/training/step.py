@@ -1,147 +1,370 @@
-"""The two calls of a model on a mesh: a forward on the whole batch, and a training step in microbatches."""
+"""The calls of a model on a mesh: a forward, a training step and an evaluation. Each is tried until it is right."""
 
+import dataclasses
+import functools
+import pickle
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Hashable, Mapping
+from contextlib import nullcontext, suppress
 from typing import Any, NoReturn
 
+import cloudpickle
 import torch
 from torch import Tensor, nn
 
 from shardwise import collectives
+from shardwise._torch.tensors import Function
+from shardwise.axes import BATCH_AXES
 from shardwise.errors import ShardwiseError
-from shardwise.pipelining.executor import Executor, Message, Weights, with_early_last_gradients
+from shardwise.pipelining.executor import Executor, Weights, with_early_last_gradients
 from shardwise.pipelining.pipe import Pipe
-from shardwise.sequence.context_parallel import attention_method
-from shardwise.tensor import rng
 from shardwise.tensor.dtensor import DTensor
+from shardwise.tensor.fallback import user_level
 from shardwise.tensor.grad_reduction import deferred
-from shardwise.tensor.rules.loss import SeenLoss, watching_losses
+from shardwise.tensor.watching import active_watch
 from shardwise.training import gradients, mixed_precision
 from shardwise.training.batch import Batch, Passing
+from shardwise.training.batch_check import Start, agreed_start
 from shardwise.training.fsdp.hooks import GatheredWeights
-from shardwise.training.loss import LossWeights, Outcome, WeightFn, Weighting
-from shardwise.training.models.signature import Signature, keep_padding, own_loss
-from shardwise.training.pipeline.stages import Call, Stages
+from shardwise.training.loss import LossFn, OuterWeights, WeightFn, given_weights
+from shardwise.training.microbatching.axis import is_timed
+from shardwise.training.microbatching.module_state import Changes, ModuleState
+from shardwise.training.microbatching.watch import Watch
+from shardwise.training.models.signature import Signature, keep_padding
+from shardwise.training.passes import Parts, Passes, Report, Task, own_forward_of
+from shardwise.training.pipeline.stages import Stages, sendable
+from shardwise.training.pipeline.stubs import pack, unpack
 from shardwise.training.plan import ParallelPlan
-from shardwise.training.rng import Randomness, keys_for
+from shardwise.training.rng import Randomness, host_state, set_host_state
 from shardwise.training.state import State
-from shardwise.trees import Path, map_leaves
+from shardwise.trees import Path, leaves, map_leaves
 
-LossFn = Callable[[Any, Mapping[str, Any]], Tensor]
+_MOST_PASSES = 4  # over the microbatches; a step that needs more is quicker on the whole batch
+_WAY_OUT = "If another dim counts the samples, say so with row_dims=. To take each microbatch alone, pass weight_fn."
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+def _recovering(method: Function) -> Function:
+    """An exception on any rank then ends the call on all, and leaves nothing in the transport."""
+
+    @functools.wraps(method)
+    def call(self: "Steps", /, *args: Any, **kwargs: Any) -> Any:
+        with self._state.everyone.recovering():
+            return method(self, *args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 class Steps:
     """What lasts from one call to the next."""
 
     def __init__(self, state: State, plan: ParallelPlan, stages: Stages, weights: GatheredWeights) -> None:
-        self.state, self.plan, self.stages, self.weights = state, plan, stages, weights
-        self.may_run_plain = state.compute.size == 1 and plan.compute_dtype is None and not any(plan.wrappers.values())
         keep_padding(state.model)
-        self.signature = Signature(state.model)
-        self.randomness = Randomness(state.device)
-        self.own_forward = state.model.forward
+        self._state, self._plan, self._stages = state, plan, stages
+        self._parts = Parts(state, plan, stages, weights, Randomness(state.device), state.model.forward)
+        self._signature = Signature(state.model)
         self._executors: dict[tuple[int, bool], Executor] = {}
-        self._batch_norms = {name: each for name, each in state.model.named_modules() if isinstance(each, _BATCH_NORMS)}
-        mine = (
-            name for name, stage in plan.split.stage_of.items() if plan.schedule.rank_of(stage) == state.pipeline.index
-        )
-        for block in () if isinstance(state.model, Pipe) else dict.fromkeys(map(state.model.get_submodule, mine)):
-            block.register_forward_hook(self.randomness.next_block)
-        self._warn_of_batch_statistics(plan.schedule.microbatches)
+        self._inseparable: set[Hashable] = set()  # the kinds of call that had to run on the whole batch
+        self._warned: set[str] = set()
+        self._modules = dict(state.model.named_modules())
+        self._in_blocks: set[str] = set()
+        if not isinstance(state.model, Pipe):
+            self._hook_blocks()
 
+    def _hook_blocks(self) -> None:
+        model, stage_of, schedule = self._state.model, self._plan.split.stage_of, self._plan.schedule
+        inside = {member for name in stage_of for member in model.get_submodule(name).modules()}
+        self._in_blocks = {name for name, module in self._modules.items() if module in inside}
+        mine = (name for name, stage in stage_of.items() if schedule.rank_of(stage) == self._state.pipeline.index)
+        for block in dict.fromkeys(map(model.get_submodule, mine)):
+            block.register_forward_pre_hook(_enter_block)
+            block.register_forward_hook(_leave_block)
+            block.register_forward_hook(self._parts.randomness.next_block)
+
+    @_recovering
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's forward on the whole batch, as one microbatch."""
-        state, pipelined = self.state, self.plan.schedule.stages > 1
-        names = self.signature.positional
+        state, pipelined, names = self._state, self._plan.schedule.stages > 1, self._signature.positional
+        if active_watch() is not None and self._joins_step(leaves((args, kwargs)).values()):
+            with (
+                self._parts.weights.forward(),
+                mixed_precision.autocast(state.device, self._plan.compute_dtype),
+                own_forward_of(state.model, self._parts.own_forward),
+            ):
+                return self._parts.own_forward(*args, **kwargs)
         positional = [names[place] if place < len(names) else f"args[{place}]" for place in range(len(args))]
         if twice := kwargs.keys() & positional:
             raise TypeError(f"The model got {', '.join(sorted(twice))} both by position and by keyword.")
-        declared = {name: kwargs[name] for name in self.signature.names if name in kwargs}  # the main input first
-        tree = dict(zip(positional, args, strict=True)) | declared | kwargs
-        cache_off = {key: off for key, off in self.signature.cache_off().items() if pipelined and not tree.get(key)}
-        work = Evaluation(self, Batch(state, tree, 1, self.plan.seq_dims, Passing(positional, (), cache_off, False)))
+        tree = dict(zip(positional, args, strict=True)) | self._main_input_first(kwargs)
+        cache_off = {key: off for key, off in self._signature.cache_off().items() if pipelined and not tree.get(key)}
+        batch = Batch(state, tree, self._plan.dims, Passing(positional, (), cache_off))
         training = torch.is_grad_enabled()
         with torch.set_grad_enabled(training and not pipelined):
-            work.run(self._executor(1, forward_only=True))
-        output, drew = work.output, self.randomness.drew
+            output = self._run(self._task(batch, gives_loss=False, trains=False))[0].output
         if state.pipeline.size > 1:
-            output, drew = self._from_last_stage(output), any(collectives.all_gather_object(drew, group=state.pipeline))
-        self.randomness.end_step(drew)
+            output = self._from_last_stage(output)
         return map_leaves(_without_backward, output) if training and pipelined else output
 
+    @_recovering
     def forward_backward(
-        self, batch: Mapping[str, Any], *, loss_fn: LossFn | None = None, weight_fn: WeightFn | None = None
+        self,
+        batch: Mapping[str, Any],
+        *,
+        loss_fn: LossFn | None = None,
+        weight_fn: WeightFn | None = None,
+        local: bool = False,
     ) -> Tensor:
         """Adds the whole batch's gradient to `.grad`, and gives its loss as a plain tensor on every rank.
 
         Args:
             batch: The model's keyword arguments: the whole batch on every rank, or DTensors sharded by samples.
-            loss_fn: Gives a microbatch's mean loss from the model's output and the microbatch; by default `.loss`.
-            weight_fn: Gives the count that a microbatch's mean is over; by default, what its loss divided by.
+            loss_fn: Gives the loss from the model's output and the batch, as on one device; by default `.loss`.
+            weight_fn: Has each microbatch taken alone, and gives its weight in the mean of their losses.
+            local: Whether each data-parallel rank passes samples of its own. The loss is then the mean of the ranks'
+                losses, weighted by their counts of targets, or by `weight_fn`.
         """
-        state = self.state
-        parts = self._training_batch(batch, loss_fn)
-        self._warn_of_batch_statistics(parts.microbatches)
-        work = Training(self, parts, loss_fn, weight_fn)
-        held = state.parameters()
-        parameters = [parameter for _, parameter in held]
-        in_one_go = parts.microbatches == self.plan.schedule.stages == 1
-        tied = {id(parameter._local) for info, parameter in held if len(info.names) > 1}
-        shards = Weights({id(parameter._local) for parameter in parameters}, tied)
-        with torch.enable_grad(), nullcontext() if in_one_go else gradients.earlier_gradients_aside(state):
-            with deferred(parameters), self.weights.step():
-                work.run(self._executor(parts.microbatches), shards)
-            outcome = self._finish(work)
-            if outcome.correction != 1:
-                for parameter in parameters:
-                    if parameter.grad is not None:
-                        parameter.grad._local.mul_(outcome.correction)
-                work.loss_weights.rescale(outcome.correction)
-        if outcome.warning is not None:
-            warnings.warn(outcome.warning, stacklevel=2)
-        return torch.tensor(outcome.loss, dtype=outcome.dtype, device=state.device)
+        state = self._state
+        task = self._task(self._batch(batch, loss_fn, local), gives_loss=True, trains=True, loss_fn=loss_fn)
+        if weight_fn is not None:
+            if task.microbatches > 1:
+                task.batch.check_separable()
+            task.weights = given_weights(task.batch, task.microbatches, weight_fn)
+        with torch.enable_grad(), gradients.earlier_gradients_aside(state):
+            return self._run(task)[1]
 
-    def _training_batch(self, batch: Mapping[str, Any], loss_fn: LossFn | None) -> Batch:
+    @_recovering
+    @torch.no_grad()
+    def evaluate(self, batch: Mapping[str, Any], *, loss_fn: LossFn | None = None, local: bool = False) -> Any:
+        """The loss of `forward_backward`, in microbatches and without gradients. It leaves the model's mode as it is.
+
+        If `loss_fn` gives a dict of 0-dim tensors, so does this.
+        """
+        batch = self._batch(batch, loss_fn, local, trains=False)  # type: ignore[assignment]
+        return self._run(self._task(batch, gives_loss=True, trains=False, loss_fn=loss_fn))[1]  # type: ignore[arg-type]
+
+    def _joins_step(self, values: Any) -> bool:
+        """Whether this model, as a teacher, can go on with the values of the step that is calling it."""
+        if self._state.pipeline.size > 1:
+            if self._state.mesh._world.state.get(Steps):
+                raise ShardwiseError(
+                    "A pipelined model was called inside a pipelined step, which only one stage runs at a time. Call "
+                    "it before the step, and put its output in the batch."
+                )
+            return False
+        watch = active_watch()
+        inside = any(isinstance(each, DTensor) and each._layout.mesh is watch.mesh for each in values)
+        return inside and watch.compute is self._state.compute_mesh
+
+    def _main_input_first(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: batch[name] for name in self._signature.names if name in batch} | dict(batch)
+
+    def _batch(self, batch: Mapping[str, Any], loss_fn: LossFn | None, local: bool, trains: bool = True) -> Batch:
         if not isinstance(batch, Mapping):
             raise TypeError(
-                f"forward_backward takes a mapping of the model's keyword arguments, not {type(batch).__name__}. "
-                f"Pass one like {{{(self.signature.names or ['x'])[0]!r}: ..., 'labels': ...}}."
+                f"A step takes a mapping of the model's keyword arguments, not {type(batch).__name__}. "
+                f"Pass one like {{{(self._signature.names or ['x'])[0]!r}: ..., 'labels': ...}}."
             )
-        withheld = [key for key in batch if not self.signature.takes(key)]
-        if missing := [name for name in self.signature.required if name not in batch]:
+        withheld = [key for key in batch if not self._signature.takes(key)]
+        if missing := [name for name in self._signature.required if name not in batch]:
             raise ValueError(f"The model's forward needs {', '.join(missing)}, but the batch has {list(batch)}.")
         if withheld and loss_fn is None:
             raise ValueError(
                 f"The model's forward does not take {', '.join(map(str, withheld))}. Leave that out of the batch, or "
                 "give a loss_fn, which alone would receive it."
             )
-        passing = Passing((), withheld, self.signature.cache_off(), broadcasts_ones=True)
-        parts = Batch(self.state, batch, self.plan.schedule.microbatches, self.plan.seq_dims, passing)
-        parts.check_trainable()
-        return parts
+        passing = Passing((), withheld, self._signature.cache_off())
+        sharded = Batch(self._state, self._main_input_first(batch), self._plan.dims, passing, local)
+        if trains:
+            sharded.check_trainable()
+        return sharded
 
-    def _finish(self, work: "Training") -> Outcome:
-        """Only the last stage knows the loss and what was wrong with it, and all ranks must hear of both."""
-        state, last = self.state, self.plan.schedule.rank_of(self.plan.schedule.stages - 1)
-        outcome = work.weighting.outcome() if state.pipeline.index == last else Outcome()
-        outcome = outcome._replace(warning=outcome.warning or work.loss_weights.warning)
-        reports = [(outcome, self.randomness.drew, gradients.tied_with_gradients(state))]
-        if state.pipeline.size > 1:
-            reports = collectives.all_gather_object(reports[0], group=state.pipeline)
-        outcome = reports[last][0]
-        if outcome.error is not None:
-            raise ValueError(outcome.error)
-        self.randomness.end_step(any(drew for _, drew, _ in reports))
-        if reached := {name for _, _, names in reports for name in names}:
-            gradients.sum_tied(state, reached)
-        return outcome
+    def _task(self, batch: Batch, *, gives_loss: bool, trains: bool, loss_fn: LossFn | None = None) -> Task:
+        own = Start(self._parts.randomness.begin_step(), host_state(), batch.most_microbatches)
+        start = agreed_start(self._state.everyone, batch, own)
+        microbatches = min(self._plan.schedule.microbatches, start.most_microbatches) if gives_loss else 1
+        return Task(batch, start, microbatches, gives_loss, trains, OuterWeights(self._state), loss_fn)
+
+    def _run(self, task: Task) -> tuple[Passes, Any]:
+        """Gives the last try and the loss. Only a call that succeeds changes the modules and the generators."""
+        state, world, own_generators = self._state, self._state.mesh._world, host_state()
+        changes: list[Changes] | None = None
+        outer, world.state[Steps] = world.state.get(Steps), state.pipeline.size > 1
+        set_host_state(task.start.host_state)
+        try:
+            with self._stages.standing_in(), self._parts.weights.step() if task.gives_loss else nullcontext():
+                if task.in_time or task.batch.local or self._plan.schedule.stages > 1:
+                    loss_modules = task.loss_fn.named_modules() if isinstance(task.loss_fn, nn.Module) else ()
+                    task.modules = ModuleState(self._modules | {f"/{name}": each for name, each in loss_modules})
+                try:
+                    passes, reports, extras = self._train(task) if task.trains else self._until_right(task, None)
+                    changes = self._all_changes(task, passes.report, reports)
+                finally:
+                    if task.watch is not None:
+                        task.watch.close()
+                    if task.modules is not None:
+                        task.modules.finish(changes)
+        except BaseException:
+            task.outer.roll_back()
+            set_host_state(own_generators)
+            raise
+        finally:
+            world.state[Steps] = outer
+        # A rank that was seeded otherwise, as for its data loader, goes on where it was.
+        ended = next(report.host_state for report in reports if report.host_state is not None)
+        set_host_state(ended if own_generators == task.start.host_state else own_generators)
+        self._parts.randomness.end_step(any(each.drew for each in extras))
+        for warning in (each.warning for each in extras):
+            self._warn(warning)
+        return passes, self._loss_of(reports)
+
+    def _train(self, task: Task) -> tuple[Passes, list[Report], list["_Extra"]]:
+        held = self._state.parameters()
+        tied = {id(parameter._local) for info, parameter in held if len(info.names) > 1}
+        shards = Weights({id(parameter._local) for _, parameter in held}, tied)
+        with deferred([parameter for _, parameter in held], union=task.batch.local):
+            passes, reports, extras = self._until_right(task, shards)
+        if reached := {name for each in extras for name in each.tied}:
+            gradients.sum_tied(self._state, reached)
+        if task.batch.local:
+            task.outer.sum_over(task.batch.replicas)
+        return passes, reports, extras
+
+    def _until_right(self, task: Task, shards: Weights | None) -> tuple[Passes, list[Report], list["_Extra"]]:
+        kind = self._kind_of(task) if task.in_time else None
+        if kind in self._inseparable:
+            task.microbatches = 1
+        self._prepare(task)
+        tries, retraced = 0, False
+        while True:
+            passes, reports, extras = self._try(task, shards)
+            tries += 1
+            if error := next((each.error for each in (passes.report, *reports) if each.error), None):
+                raise error
+            astray, whole, pending = (
+                next(filter(None, (getattr(each, name) for each in reports)), None)
+                for name in ("astray", "whole", "pending")
+            )
+            missing = {each for report in reports for each in report.missing}
+            if not (astray or missing or whole or pending):
+                return passes, reports, extras
+            self._roll_back(task)
+            if astray and retraced:
+                raise ShardwiseError(
+                    f"The model {astray}. On a pipeline, the choice of blocks cannot depend on the weights, nor on "
+                    "what the model has kept from earlier steps. Turn that off, or use a mesh without pp."
+                )
+            if astray or missing:
+                self._stages.supply(() if astray else missing)
+                self._prepare(task, again=bool(astray))
+                tries, retraced = 0, retraced or bool(astray)
+            elif not task.in_time:
+                raise ShardwiseError(f"A value from an earlier step's microbatch reached {whole or pending}.")
+            elif whole or tries >= _MOST_PASSES:
+                self._warn(
+                    f"The samples of the batch are related by {whole or pending}, so they run all at once and not in "
+                    f"{task.microbatches} microbatches. The result is right, but it takes the whole batch's "
+                    f"activations, and a pipeline's stages wait for each other. {_WAY_OUT}"
+                )
+                self._inseparable.add(kind)
+                task.microbatches = 1
+                self._prepare(task)
+
+    def _kind_of(self, task: Task) -> Any:
+        modes = tuple(module.training for module in self._modules.values())
+        return task.trains, modes, getattr(task.loss_fn, "__code__", type(task.loss_fn)), task.batch.kind()
+
+    def _prepare(self, task: Task, again: bool = False) -> None:
+        randomness = self._parts.randomness
+        if task.modules is not None:
+            if task.watch is not None:
+                task.watch.close()
+            task.watch = Watch(self._state.compute_mesh, task.batch.mesh, task.microbatches)
+            if self._plan.schedule.stages > 1:
+                task.watch.expect_stand_ins()
+        set_host_state(task.start.host_state)
+        with randomness.forward(task.start.seed, 0) if self._plan.schedule.stages > 1 else nullcontext():
+            self._stages.prepare(task.batch, randomness.next_block, again)
+        randomness.drew = False
+
+    def _try(self, task: Task, shards: Weights | None) -> tuple[Passes, list[Report], list["_Extra"]]:
+        """Runs the schedule once, and gives the reports of all ranks that may differ in theirs."""
+        state, executor = self._state, self._executor(task.microbatches, forward_only=not task.trains)
+        last = {action.stage: action.microbatch for action in executor.actions if action.kind == "F"}
+        passes = Passes(self._parts, task, last)
+        if task.watch is not None:
+            task.watch.totals.begin_pass()
+        executor.run(passes, shards)
+        report, gathered = passes.report, task.watch and task.watch.warning
+        warning = task.outer.warning or (
+            gathered
+            and f"The samples of the batch are related by {gathered}, so its operands are gathered, and each "
+            f"microbatch runs forward twice. The result is right. {_WAY_OUT}"
+        )
+        extra = _Extra(
+            self._parts.randomness.drew, gradients.tied_with_gradients(state) if task.trains else [], warning
+        )
+        peers = self._peers(task)
+        if len(peers) == 1:
+            return passes, [report], [extra]
+        changes = {} if report.halted or report.pending else report.changes
+        sent = dataclasses.replace(
+            report,
+            error=report.error and _portable(report.error, state.mesh._world.rank),
+            changes={stage: pack(self._shared(each, task)) for stage, each in changes.items() if each},
+        )
+        reports, extras = zip(*collectives.all_gather_object((sent, extra), group=peers), strict=True)
+        return passes, list(reports), list(extras)
+
+    def _peers(self, task: Task) -> tuple[int, ...]:
+        """One rank of each stage, and in a local step those of all replicas, the first replica's first."""
+        state = self._state
+        if not task.batch.local:
+            return state.pipeline.ranks
+        names = state.mesh.mesh_dim_names or ()
+        return state.mesh._group(tuple(names.index(name) for name in (*BATCH_AXES, "pp") if name in names)).ranks
+
+    def _shared(self, changes: Changes, task: Task) -> Changes:
+        """What other ranks must take over: other stages what lies outside the blocks, and other replicas all."""
+        if task.batch.replicas.index and task.batch.local:
+            return {}
+        return {
+            slot: value
+            for slot, value in sendable(changes).items()
+            if (task.batch.local or slot[0] not in self._in_blocks) and all(map(_is_settled, leaves(value).values()))
+        }
+
+    def _all_changes(self, task: Task, own: Report, reports: list[Report]) -> list[Changes]:
+        """In the order of the stages. Replicas with batches of their own follow the first, so that they stay equal."""
+        found = dict(own.changes)
+        meshes = (task.batch.mesh, self._state.compute_mesh)
+        for report in reports if len(reports) > 1 else ():
+            for stage, (outline, tensors) in report.changes.items():
+                if stage not in own.changes or (task.batch.local and task.batch.replicas.index):
+                    tensors = [each.to(self._state.device) for each in tensors]
+                    found[stage] = found.get(stage, {}) | unpack(outline, tensors, meshes)
+        return [found[stage] for stage in sorted(found)]
+
+    def _roll_back(self, task: Task) -> None:
+        for _, parameter in self._state.parameters() if task.trains else ():
+            parameter.grad = None
+        task.outer.roll_back()
+        if task.modules is not None:
+            task.modules.reset()
+
+    def _loss_of(self, reports: list[Report]) -> Any:
+        found = [report.losses for report in reports if report.losses]
+        losses = {
+            name: torch.tensor(sum(each[name][0] for each in found), dtype=dtype, device=self._state.device)
+            for name, (_, dtype) in (found[0].items() if found else ())
+        }
+        return losses.get(None, losses)
+
+    def _warn(self, message: str | None) -> None:
+        if message and message not in self._warned:
+            warnings.warn(message, stacklevel=user_level())
+            self._warned.add(message)
 
     def _from_last_stage(self, output: Any) -> Any:
-        pipeline, last = self.state.pipeline, self.plan.schedule.rank_of(self.plan.schedule.stages - 1)
+        pipeline, last = self._state.pipeline, self._plan.schedule.rank_of(self._plan.schedule.stages - 1)
         if pipeline.index != last:
             return collectives.recv(last, group=pipeline)
         for other in range(pipeline.size):
@@ -152,154 +375,50 @@ class Steps:
     def _executor(self, microbatches: int, forward_only: bool = False) -> Executor:
         key = (microbatches, forward_only)
         if key not in self._executors:
-            schedule = self.plan.schedule.first(microbatches)
+            schedule = self._plan.schedule.first(microbatches)
+            # Sharded or converted weights would have to be fetched for both halves of a split backward.
+            splits = self._state.compute.size == 1 and not (self._plan.cast or any(self._plan.wrappers.values()))
             self._executors[key] = Executor(
-                # Sharded or converted weights would have to be fetched for both halves of a split backward.
-                with_early_last_gradients(schedule) if self.may_run_plain else schedule,
-                self.state.pipeline,
-                sends_block=self.state.device.type != "cpu",
+                with_early_last_gradients(schedule) if splits else schedule,
+                self._state.pipeline,
+                sends_block=self._state.device.type != "cpu",
                 forward_only=forward_only,
-                alone=self.state.compute.size == 1,
+                alone=self._state.compute.size == 1,
             )
         return self._executors[key]
 
-    def _warn_of_batch_statistics(self, microbatches: int) -> None:
-        using = (name for name, norm in self._batch_norms.items() if norm.training or not norm.track_running_stats)
-        if microbatches > 1 and (name := next(using, None)) is not None:
-            warnings.warn(
-                f"Batch norm ({name}) takes its batch statistics from each microbatch, so the result differs from the "
-                "whole batch's. Use microbatches=1, put the norm in eval mode, or use a norm within each sample.",
-                stacklevel=1,
-            )
+
+@dataclasses.dataclass
+class _Extra:
+    """What else a rank tells the others after a try."""
+
+    drew: bool
+    tied: list[str]
+    warning: Any
 
 
-class _Passes(ABC):
-    def __init__(self, steps: Steps, batch: Batch, function: Callable[..., Any]) -> None:
-        self._steps, self._batch, self._function = steps, batch, function
-        self._seed = batch.agree(steps.randomness.begin_step())
-        self._run_stage, may_draw = steps.stages.prepare(batch, steps.randomness.next_block)
-        # Where a stage has one rank, DTensors would only add their overhead, unless dropout needs sample indices.
-        self._plain = steps.may_run_plain and not may_draw
-        self._keys: dict[tuple[int, int], Callable[[], int]] = {}
-
-    def run(self, executor: Executor, weights: Weights | None = None) -> None:
-        with _plain_parameters(self._steps.state) if self._plain else nullcontext():
-            executor.run(self, weights)
-
-    def forward(self, stage: int, microbatch: int, received: Message | None) -> Message:
-        steps = self._steps
-        self._keys[stage, microbatch] = keys_for(microbatch)
-        part = self._batch.microbatch(microbatch)
-
-        def run() -> Any:
-            given = map_leaves(_shard, part) if self._plain else part
-            with _own_forward(steps.state.model, steps.own_forward):
-                return self._run_stage(stage, received, Call(self._function, *self._batch.passing.arguments(given)))
-
-        with (
-            self.backward_context(stage, microbatch),
-            steps.randomness.forward(self._seed, microbatch),
-            steps.weights.forward(),
-            mixed_precision.autocast(steps.state.device, steps.plan.compute_dtype),
-        ):
-            return run() if stage + 1 < steps.plan.schedule.stages else Message(None, self._end(microbatch, part, run))
-
-    @contextmanager
-    def backward_context(self, stage: int, microbatch: int) -> Iterator[None]:
-        """Forward needs it too. Backward does because it may run parts of forward again."""
-        batch = self._batch
-        samples = None if batch.microbatches == 1 else batch.samples_of(microbatch)
-        with (
-            rng.scope(self._keys[stage, microbatch], samples, batch.size),
-            attention_method(self._steps.plan.attention),
-        ):
-            yield
-
-    @abstractmethod
-    def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
-        """Runs the last stage, and gives what is to be differentiated."""
+def _enter_block(*_: Any) -> None:
+    if (watch := active_watch()) is not None:
+        watch.enter_block()
 
 
-class Evaluation(_Passes):
-    """A forward whose result is the model's output."""
-
-    def __init__(self, steps: Steps, batch: Batch) -> None:
-        super().__init__(steps, batch, steps.own_forward)  # the model's hooks have run already
-        self.output: Any = None
-
-    def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
-        self.output = map_leaves(_for_the_caller, run())
-        return []
+def _leave_block(*_: Any) -> None:
+    if (watch := active_watch()) is not None:
+        watch.leave_block()
 
 
-class Training(_Passes):
-    """Forwards that end in a weighted loss."""
-
-    def __init__(self, steps: Steps, batch: Batch, loss_fn: LossFn | None, weight_fn: WeightFn | None) -> None:
-        super().__init__(steps, batch, steps.state.model)
-        self._loss_fn = loss_fn
-        self.weighting = Weighting(batch, weight_fn)
-        self.loss_weights = LossWeights(steps.state)
-
-    def _end(self, microbatch: int, part: Mapping[str, Any], run: Callable[[], Any]) -> list[Tensor]:
-        watching: AbstractContextManager[list[SeenLoss]] = (
-            watching_losses() if self.weighting.watches else nullcontext([])
-        )
-        with watching as ops:
-            output = run()
-            if self._plain and self._loss_fn is not None:  # the dry run did not see whether that draws
-                output = map_leaves(lambda _, leaf: self._batch.lifted(leaf, microbatch), output)
-            loss = own_loss(output) if self._loss_fn is None else self.loss_weights.watch(self._loss_fn, output, part)
-        # The other stages wait for gradients, so the step goes on, and all ranks raise at its end.
-        if error := _fault_of(loss, self._loss_fn):
-            self.weighting.error = error
-            return []
-        return self.weighting.weighted(microbatch, loss if not loss.ndim else loss.reshape(()), ops)
+def _is_settled(value: Any) -> bool:
+    """Whether a kept value is state, and not a leftover of the forward's graph."""
+    return not isinstance(value, Tensor) or not (value.requires_grad or is_timed(value))
 
 
-@contextmanager
-def _own_forward(model: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Meanwhile calling the model runs its hooks and its own forward, as it did before `parallelize`."""
-    outer, vars(model)["forward"] = model.forward, forward
-    try:
-        yield
-    finally:
-        vars(model)["forward"] = outer
-
-
-@contextmanager
-def _plain_parameters(state: State) -> Iterator[None]:
-    """Meanwhile the modules hold their parameters' shards, which collect the gradients as they always do."""
-    held = [(*slot, parameter) for info, parameter in state.parameters() for slot in info.slots]
-    for module, attribute, parameter in held:
-        module._parameters[attribute] = parameter._local
-    try:
-        yield
-    finally:
-        for module, attribute, parameter in held:
-            module._parameters[attribute] = parameter
-
-
-def _shard(_: Path, value: Any) -> Any:
-    return value._local if isinstance(value, DTensor) else value
-
-
-def _for_the_caller(_: Path, value: Any) -> Any:
-    """Where a loss may yet be computed from it, an output stays sharded, which saves gathering the logits."""
-    if isinstance(value, DTensor) and not (value.ndim and torch.is_grad_enabled()):
-        return value.full_tensor()
-    return value
-
-
-def _fault_of(loss: Any, loss_fn: LossFn | None) -> str | None:
-    if loss is None and loss_fn is None:
-        return "The model's output has no loss. Put labels in the batch, or give forward_backward a loss_fn."
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        return f"The loss must be a tensor with one number, the mean over the batch, but it is {found}."
-    if not loss.requires_grad:
-        return "The loss depends on no parameter that requires a gradient. Unfreeze some, and do not detach the output."
-    return None
+def _portable(error: BaseException, rank: int) -> BaseException:
+    """A copy for other ranks to raise, of the same class if that can be sent."""
+    twin: BaseException = ShardwiseError(f"{type(error).__name__}: {error}")
+    with suppress(Exception):
+        twin = pickle.loads(cloudpickle.dumps(error))
+    twin.add_note(f"Rank {rank} raised this, and its traceback says where.")
+    return twin
 
 
 def _without_backward(_: Path, value: Any) -> Any:

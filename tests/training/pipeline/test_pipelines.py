@@ -232,7 +232,7 @@ def test_inputs_that_cannot_be_guessed_work_and_a_sample_saves_memory():
         assert ["embedding.weight" in gradients for _, gradients in results] == holders
 
 
-def test_batch_statistics_are_warned_of_and_come_from_the_stage_that_runs_them():
+def test_batch_statistics_are_the_whole_batchs_and_come_from_the_stage_that_runs_them():
     class Normed(small.Tagger):
         def __init__(self):
             super().__init__()
@@ -247,11 +247,11 @@ def test_batch_statistics_are_warned_of_and_come_from_the_stage_that_runs_them()
         return model.full_state_dict()
 
     model, batch = small.seeded(Normed), small.tagging()
-    with pytest.warns(UserWarning, match=r"Batch norm \(norm\) takes its batch statistics from each microbatch"):
-        sw.simulate(step, (model, 2), ranks=2)
-    results = sw.simulate(step, (model, 1), ranks=2)
+    with pytest.warns(UserWarning, match="related by batch_norm"):
+        results = sw.simulate(step, (model, 2), ranks=2)
+    results += sw.simulate(step, (model, 1), ranks=2)
     model(batch["tokens"])
-    torch.testing.assert_close(results, [dict(model.state_dict())] * 2)
+    torch.testing.assert_close(results, [dict(model.state_dict())] * 4)
 
 
 class Marked(small.Tagger):

@@ -23,6 +23,7 @@ from shardwise.tensor.rules.labelled import run_filled
 from shardwise.tensor.rules.pointwise import broadcasting
 from shardwise.tensor.rules.reduction import wide
 from shardwise.tensor.solver import equation, run
+from shardwise.tensor.watching import active_watch
 
 REDUCTIONS = ("none", "mean", "sum")
 """In the order by which PyTorch's C++ functions number them."""
@@ -32,7 +33,7 @@ REDUCTIONS = ("none", "mean", "sum")
 class SeenLoss:
     result: DTensor
     reduction: str
-    count: Tensor | int  # what a mean divides by, or would: a plain 0-dim tensor or a number, the same on every rank
+    count: Tensor | int  # what a mean divides by, or would: a 0-dim tensor or a number, the same on every rank
 
 
 _watch = threading.local()
@@ -61,6 +62,8 @@ def reduced_loss(losses: DTensor, reduction: str, counts: Tensor | int | None = 
     seen = getattr(_watch, "seen", None)
     if reduction == "none" and seen is None:
         return losses
+    if losses._layout.mesh._time is not None:
+        return active_watch().unnested(lambda: _reduced_apart(losses, reduction, counts, seen), losses, counts)
     result = losses = finished(losses)
     layout, dtype = losses._layout, wide(losses.dtype)
     terms = [] if reduction == "none" else [losses._local.sum(dtype=dtype)]
@@ -76,6 +79,21 @@ def reduced_loss(losses: DTensor, reduction: str, counts: Tensor | int | None = 
         result = wrap(value.to(losses.dtype), Layout(layout.mesh, ()))
     if seen is not None:
         seen.append(SeenLoss(result, reduction, count.detach() if isinstance(count, Tensor) else count))
+    return result
+
+
+def _reduced_apart(losses: DTensor, reduction: str, counts: Tensor | int | None, seen: list[SeenLoss] | None) -> Any:
+    """In a microbatch the count is taken on its own, since it is mostly known long before the sum."""
+    dtype = wide(losses.dtype)
+    count: Any = losses.numel() if counts is None else counts
+    if isinstance(counts, Tensor) and (reduction == "mean" or seen is not None):
+        count = counts.sum(dtype=dtype)
+    result: Any = losses
+    if reduction != "none":
+        total = losses.sum(dtype=dtype)
+        result = (total / count if reduction == "mean" else total).to(losses.dtype)
+    if seen is not None:
+        seen.append(SeenLoss(result, reduction, count))
     return result
 
 

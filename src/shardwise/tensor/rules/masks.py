@@ -14,6 +14,7 @@ from shardwise.tensor.rules.labelled import through_copy
 from shardwise.tensor.rules.scatter import without_leading_ones
 from shardwise.tensor.rules.slicing import simply_sharded
 from shardwise.tensor.sharding import Factor, is_simple
+from shardwise.tensor.watching import active_watch
 
 
 class _Selection(NamedTuple):
@@ -43,10 +44,22 @@ def _selection(input: Tensor, dim: int, mask: Tensor) -> _Selection:
     places = shard_of(flags, Layout(mesh, flags.shape, [sharding])).nonzero().flatten()
     total = len(places)
     if sharding:
-        sizes = tuple(map(int, mesh._group(sharding[0].axes).exchange(b"%d" % total, "sizes", repr(layout))))
+        sizes = _found_over_time(flags, sharding[0]) or tuple(
+            map(int, mesh._group(sharding[0].axes).exchange(b"%d" % total, "sizes", repr(layout)))
+        )
         total = sum(sizes)
         sharding = (Factor(total, sharding[0].axes, sizes),)
     return _Selection(moved(flat, layout), places, layout.with_sharding(dim, sharding, total))
+
+
+def _found_over_time(flags: DTensor, factor: Factor) -> tuple[int, ...] | None:
+    """Other microbatches cannot be asked how many elements they select, but a mask from the batch tells."""
+    watch = active_watch()
+    whole = watch.known(flags) if watch is not None and flags._layout.mesh._time in factor.axes else None
+    if whole is None:
+        return None
+    whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+    return tuple(torch.stack([each.sum() for each in whole.split(factor.sizes)]).tolist())
 
 
 def masked(input: Tensor, dim: int, mask: Tensor) -> DTensor:

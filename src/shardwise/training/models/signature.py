@@ -11,7 +11,7 @@ from shardwise.pipelining.pipe import Pipe
 
 LABELS = "labels"
 IGNORED_LABEL = -100
-WHOLE_COUNT = "num_items_in_batch"  # with this key, the loss of a microbatch is already its share of the whole
+WHOLE_COUNT = "num_items_in_batch"  # with this key, the loss of a microbatch alone is its share of the whole
 
 # Arguments and config fields that gather values from all blocks, which no stage of a pipeline has.
 _PER_BLOCK_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -70,13 +70,9 @@ def own_loss(output: Any) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
 
 
-def counted_labels(batch: Mapping[str, Tensor]) -> Tensor:
-    return (batch[LABELS] != IGNORED_LABEL).sum()
-
-
-def counted_next_labels(batch: Mapping[str, Tensor]) -> Tensor:
-    """A causal loss does not predict the first token."""
-    return (batch[LABELS][..., 1:] != IGNORED_LABEL).sum()
+def counted_labels(batch: Mapping[str, Any], default: int) -> Any:
+    labels = batch.get(LABELS)
+    return (labels != IGNORED_LABEL).sum() if isinstance(labels, Tensor) and labels.dtype == torch.long else default
 
 
 def likely_inputs(model: nn.Module, signature: Signature) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from shardwise._torch.pytree import tree_leaves, tree_map
 from shardwise.training.models.blocks import Block, find_blocks
 from shardwise.training.models.signature import keep_padding
 from shardwise.training.pipeline.stubs import Stubs, pack, unpack
-from shardwise.training.rng import generators_of
+from shardwise.training.rng import host_state, set_host_state
 from shardwise.training.state import TensorInfo
 
 _SHAPE_ONLY = {
@@ -43,7 +43,6 @@ class Flow:
     reads: list[set[Source]] = field(default_factory=lambda: [set()])
     costs: list[int] = field(default_factory=lambda: [0])  # multiplications, with those since the previous block
     first_use: dict[int, int] = field(default_factory=dict)  # for each weight, the item in which an op first took it
-    draws: bool = False  # whether it used random values
     hidden: list[str] = field(default_factory=list)  # blocks that ran inside a custom autograd.Function
 
 
@@ -74,23 +73,25 @@ class Skeleton:
         keep_padding(self._model)
         self._stubs = Stubs(find_blocks(self._model))
 
-    def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Flow:
+    def trace(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], after_block: Callable[[], None] = lambda: None
+    ) -> Flow:
         """The flow for these plain inputs, in the original's present mode."""
         modes = {name: module.training for name, module in self._original.named_modules()}
         for name, module in self._model.named_modules():
             module.training = modes.get(name, module.training)
-        tracer = _Tracer(self._weights)
-        generators = generators_of(self.device)
+        tracer = _Tracer(self._weights, after_block)
+        generators = host_state()
         devices = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(devices), torch.enable_grad(), self._stubs.diverting(tracer.visit):
-            before = [generator.get_state() for generator in generators]
             try:
                 with saved_tensors_hooks(_zeros_in_place_of, lambda zeros: zeros), WatchOps(tracer.on_op):
                     result = self._model.forward(*args, **kwargs)
             except Exception as error:
                 error.add_note("This came from a pipeline's dry run, on a copy of the model whose weights are zeros.")
                 raise
-            tracer.flow.draws = not all(map(torch.equal, before, (generator.get_state() for generator in generators)))
+            finally:
+                set_host_state(generators)
             tracer.read(pack(result).tensors)
         return tracer.flow
 
@@ -111,8 +112,8 @@ def _zeros_in_place_of(tensor: Tensor) -> Tensor:
 class _Tracer:
     """Follows every value's sources. They are kept by storage, so that views and writes need no more care."""
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        self.flow = Flow()
+    def __init__(self, weights: Sequence[Tensor], after_block: Callable[[], None]) -> None:
+        self.flow, self._after_block = Flow(), after_block
         self._sources: weakref.WeakKeyDictionary[Any, frozenset[Source]] = weakref.WeakKeyDictionary()
         self._steering: set[Source] = set()  # of values that reached Python, and may decide all that follows
         self._inside = False
@@ -131,6 +132,7 @@ class _Tracer:
         # Copies, since an output may also be an input, or be kept by the block.
         tensors = [tensor.clone() for tensor in tensors]
         self._inside = False
+        self._after_block()
         for tensor in tensors:
             self._sources[tensor.untyped_storage()] = frozenset([Source("output", len(flow.calls))])
         flow.calls.append(block.name)
@@ -142,7 +144,12 @@ class _Tracer:
         self.flow.reads[-1] |= self._sources_of(values) | self._steering
 
     def on_op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = _zeros_for(op, args, kwargs) if op.name in _NOT_WORTH_RUNNING else op.run(*args, **kwargs)
+        if op.name in _NOT_WORTH_RUNNING:
+            result = _zeros_for(op, args, kwargs)
+        elif any(isinstance(each, Tensor) and 0 in each.stride() for each in op.written):
+            result = op.written[0]  # a weight, whose zeros have no memory to write to
+        else:
+            result = op.run(*args, **kwargs)
         if op.is_view or op.name in _SHAPE_ONLY:
             return result
         if op.name in _PRODUCTS:

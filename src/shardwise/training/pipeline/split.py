@@ -32,7 +32,6 @@ class Route(NamedTuple):
     calls: list[str]  # the blocks' names, in the order of their calls
     bounds: list[int]  # stage s makes the calls from bounds[s] up to bounds[s + 1]
     carried: list[set[int]]  # for each stage, the calls whose outputs the stages after it need
-    draws: bool
 
 
 def split_into_stages(
@@ -78,22 +77,29 @@ def route_of(flow: Flow, split: StageSplit, infos: Sequence[TensorInfo], schedul
     needs = _needs(flow, stages)
     for stage, sources in enumerate(needs):
         for kind, index in sorted(sources):
-            if kind == "inside" and stages[index] != stage:
-                raise ValueError(
-                    f"Stage {stage} needs a value that leaves {flow.calls[index]} through an attribute, a hook or "
-                    "an argument, as router losses and caches do. A pipeline carries only what blocks return. Return "
-                    "the value from the block, turn it off, or use a mesh without pp."
-                )
-            if kind == "weight" and infos[index].is_parameter:
-                name = infos[index].names[0]
-                if schedule.rank_of(stage) not in split.holders[name]:
-                    raise ValueError(f"Stage {stage} needs {name} for this batch, but lacks it. {_GIVE_A_SAMPLE}")
+            elsewhere = kind == "weight" and schedule.rank_of(stage) not in split.holders[infos[index].names[0]]
+            if (kind == "inside" and stages[index] != stage) or (elsewhere and infos[index].is_parameter):
+                raise ValueError(unreachable(Source(kind, index), stage, flow.calls, infos))
     bounds = [bisect.bisect_left(stages, stage) for stage in range(len(needs))] + [len(flow.calls)]
     carried = [
         {index for later in needs[stage + 1 :] for kind, index in later if kind == "output" and index < stop}
         for stage, stop in enumerate(bounds[1:])
     ]
-    return Route(flow.calls, bounds, carried, flow.draws)
+    return Route(flow.calls, bounds, carried)
+
+
+def unreachable(source: Source, stage: int, calls: Sequence[str], infos: Sequence[TensorInfo]) -> str:
+    if source.kind == "weight":
+        return (
+            f"Stage {stage} needs {infos[source.number].names[0]} for this batch, but lacks it. {_GIVE_A_SAMPLE} "
+            "loss_fn runs on the last stage, which leaves out the other stages' weights: for a penalty on all weights, "
+            "use the optimizer's weight_decay."
+        )
+    return (
+        f"Stage {stage} needs a value that leaves {calls[source.number]} through an attribute, a hook or an argument, "
+        "as router losses and caches do. A pipeline carries only what blocks return. Return the value from the block, "
+        "turn it off, or use a mesh without pp."
+    )
 
 
 def buffer_holders(

@@ -1,45 +1,53 @@
 """Runs a part of an unmodified model as a pipeline stage.
 
 Every stage calls the model's real `forward`. The blocks of earlier stages are not run: they return what those stages
-sent, or zeros of the right shapes where nothing depends on their output. After its own last block the stage leaves the
-forward. A dry run tells which outputs must be sent and which weights each stage needs.
+sent, or stand-ins where nothing depends on their output. After its own last block the stage leaves the forward. A dry
+run guesses which outputs must be sent. Stand-ins are tainted, so a wrong guess shows, and the step then runs again.
 """
 
 import itertools
-from collections.abc import Callable, Hashable
+import pickle
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from shardwise.errors import ShardwiseError
 from shardwise.mesh import DeviceMesh
 from shardwise.pipelining.executor import Message
 from shardwise.pipelining.pipe import Pipe, as_tuple
 from shardwise.pipelining.schedule import Schedule
+from shardwise.tensor.dtensor import wrap
+from shardwise.tensor.layout import Layout
 from shardwise.training.batch import Batch
+from shardwise.training.microbatching.axis import Stop
+from shardwise.training.microbatching.module_state import STRUCTURE, Changes, ModuleState
+from shardwise.training.microbatching.taint import Level, Taint, mark
 from shardwise.training.models.blocks import Block, find_blocks
 from shardwise.training.models.signature import refuse_per_block_outputs
-from shardwise.training.pipeline.dry_run import Skeleton
-from shardwise.training.pipeline.split import Route, StageSplit, buffer_holders, route_of
+from shardwise.training.pipeline.dry_run import Skeleton, Source
+from shardwise.training.pipeline.split import Route, StageSplit, buffer_holders, route_of, unreachable
 from shardwise.training.pipeline.stubs import Stubs, pack, unpack
-from shardwise.training.state import State
+from shardwise.training.rng import host_state, set_host_state
+from shardwise.training.state import State, TensorInfo
 from shardwise.trees import is_keyed
 
 
 class Call(NamedTuple):
-    """The model's forward on one microbatch."""
+    """The model's forward on one microbatch, and what the step offers a stage."""
 
     function: Callable[..., Any]
     args: list[Any]
     kwargs: dict[str, Any]
+    meshes: Sequence[DeviceMesh]  # that its values may lie on
+    skip_block: Callable[[], None]  # moves the random state past a block that has no hook to do so, or is not run
+    check: Callable[[Tensor], None]  # ends the forward if a tensor cannot be sent
+    state: ModuleState | None
 
 
-class Prepared(NamedTuple):
-    """A model's stages, ready for one batch."""
-
-    # Runs a stage on what the stage before it sent. The last gives the model's output, the others a Message.
-    run_stage: Callable[[int, Message | None, Call], Any]
-    may_draw: bool = True  # whether the model may use random values
+class Astray(Stop):
+    """The model took another way through its blocks than in the dry run. The argument says how."""
 
 
 class Stages:
@@ -50,9 +58,19 @@ class Stages:
         """Whether a stage is calling a model of which it holds only a part."""
         return False
 
-    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
-        """`skip_block` moves the random state past a block that has no hook to do so, or is not run."""
-        return Prepared(lambda stage, received, call: call.function(*call.args, **call.kwargs))
+    def prepare(self, batch: Batch, skip_block: Callable[[], None], again: bool = False) -> None:
+        """Gets ready for a batch, with the random state of its forward. With `again`, the last try went astray."""
+
+    def supply(self, missing: Collection[tuple[int, Any]]) -> None:
+        """Sees to it that the next try has the sources that these stages lacked."""
+
+    def standing_in(self) -> AbstractContextManager[Any]:
+        """Is entered round a step."""
+        return nullcontext()
+
+    def run(self, stage: int, received: Message | None, call: Call) -> Any:
+        """Runs a stage on what the one before it sent. The last gives the model's output, the others a Message."""
+        return call.function(*call.args, **call.kwargs)
 
 
 def stages_for(state: State, split: StageSplit, schedule: Schedule) -> Stages:
@@ -66,83 +84,127 @@ class _TracedStages(Stages):
     def __init__(self, pipe: Pipe, split: StageSplit) -> None:
         self._pipe, self._stage_of = pipe, list(split.stage_of.values())
 
-    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
-        def forward(stage: int, received: Message | None, call: Call) -> Any:
-            values, kwargs = call.args, call.kwargs
-            if received is not None:  # copied, since the stage may write to it and a received tensor is a leaf
-                values, kwargs = unpack(received.note, [each.clone() for each in received.tensors], batch.mesh), {}
-            for index, owner in enumerate(self._stage_of):
-                if owner > stage:
-                    return Message(*pack(values))
-                if owner == stage:
-                    values, kwargs = self._pipe._run_stage(index, values, kwargs), {}
-                skip_block()
-            return values if is_keyed(values) else as_tuple(values)
-
-        return Prepared(forward)
+    def run(self, stage: int, received: Message | None, call: Call) -> Any:
+        values, kwargs = call.args, call.kwargs
+        if received is not None:  # copied, since the stage may write to it and a received tensor is a leaf
+            values, kwargs = unpack(received.note, [each.clone() for each in received.tensors], call.meshes), {}
+        for index, owner in enumerate(self._stage_of):
+            if owner > stage:
+                return Message(*pack(values, call.check))
+            if owner == stage:
+                values, kwargs = self._pipe._run_stage(index, values, kwargs), {}
+            call.skip_block()
+        return values if is_keyed(values) else as_tuple(values)
 
 
 class _StubbedStages(Stages):
     def __init__(self, state: State, split: StageSplit, schedule: Schedule) -> None:
-        self._model, self._infos, self._split, self._schedule = state.model, state.infos, split, schedule
+        self._state, self._infos, self._split, self._schedule = state, state.infos, split, schedule
         self._skeleton = Skeleton(state.model, state.infos, state.device)
         self._routes: dict[Hashable, Route] = {}
+        self._kind: Hashable = None
         self._stubs = Stubs(find_blocks(state.model))
+        self._stand_ins: list[tuple[tuple[Any, str], Tensor]] = [
+            (slot, stand_in)
+            for index, info in enumerate(state.infos)
+            if not info.held
+            for stand_in in [_stand_in(info, index, state)]
+            for slot in info.slots
+        ]
 
     @property
     def running(self) -> bool:
         return self._stubs.visit is not None
 
-    def prepare(self, batch: Batch, skip_block: Callable[[], None]) -> Prepared:
-        """The dry run is made once for each kind of batch."""
-        key = (batch.kind(), self._model.training)
-        refuse_per_block_outputs(self._model, {**batch.tree, **batch.passing.overrides})
-        if key not in self._routes:
-            flow = self._skeleton.trace(*batch.passing.arguments(batch.sample()))
-            self._routes[key] = route_of(flow, self._split, self._infos, self._schedule)
-            holders = buffer_holders(flow, self._split, self._infos, self._schedule)
-            for info in self._infos:
-                info.holders = holders.get(info.names[0], info.holders)
-        route = self._routes[key]
+    def prepare(self, batch: Batch, skip_block: Callable[[], None], again: bool = False) -> None:
+        """The dry run is made once for each kind of batch, on a few samples."""
+        model = self._state.model
+        self._kind = (batch.kind(), model.training)
+        refuse_per_block_outputs(model, {**batch.tree, **batch.passing.overrides})
+        if self._kind in self._routes and not again:
+            return
+        try:
+            flow = self._skeleton.trace(*batch.passing.arguments(batch.sample(whole=again)), skip_block)
+        except Exception:  # what looked like the batch dim may have been another
+            flow = self._skeleton.trace(*batch.passing.arguments(batch.sample(whole=True)), skip_block)
+        self._routes[self._kind] = route_of(flow, self._split, self._infos, self._schedule)
+        holders = buffer_holders(flow, self._split, self._infos, self._schedule)
+        for info in self._infos:
+            info.holders = holders.get(info.names[0], info.holders)
 
-        def forward(stage: int, received: Message | None, call: Call) -> Any:
-            run = _StageForward(route, stage, received, batch.mesh, skip_block)
-            if run.stop == run.start and not run.is_last:
-                return run.message()
-            try:
-                with self._stubs.diverting(run.visit):
-                    output = call.function(*call.args, **call.kwargs)
-            except _Leave:
-                return run.message()
-            run.expect(None)
-            return output
+    def supply(self, missing: Collection[tuple[int, Any]]) -> None:
+        route = self._routes[self._kind]
+        for stage, source in sorted(missing):
+            if source.kind != "output":
+                raise ValueError(unreachable(source, stage, route.calls, self._infos))
+            for earlier in range(stage):
+                if source.number < route.bounds[earlier + 1]:
+                    route.carried[earlier].add(source.number)
 
-        return Prepared(forward, route.draws)
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Other stages' weights are among the parameters, so that code which goes over all of them misses none."""
+        hidden = [vars(module).pop(name, None) for (module, name), _ in self._stand_ins]
+        for (module, name), stand_in in self._stand_ins:
+            module._parameters[name] = stand_in
+        try:
+            yield
+        finally:
+            for ((module, name), _), value in zip(self._stand_ins, hidden, strict=True):
+                module._parameters.pop(name, None)
+                if value is not None:
+                    vars(module)[name] = value
+
+    def run(self, stage: int, received: Message | None, call: Call) -> Any:
+        run = _StageForward(self._routes[self._kind], stage, received, call)
+        if run.stop == run.start and not run.is_last:
+            return run.message()
+        try:
+            with self._stubs.diverting(run.visit):
+                output = call.function(*call.args, **call.kwargs)
+        except _Leave:
+            return run.message()
+        run.expect(None)
+        return output
+
+
+def _stand_in(info: TensorInfo, index: int, state: State) -> Tensor:
+    zeros = torch.zeros((), dtype=info.dtype, device=state.device).expand(info.shape)
+    zeros.requires_grad_(getattr(*info.slots[0]).requires_grad)
+    return mark(wrap(zeros, Layout(state.compute_mesh, info.shape)), _missing("weight", index))
+
+
+def _missing(kind: str, number: int) -> Taint:
+    return Taint(Level.MISSING, frozenset([Source(kind, number)]))
 
 
 class _Leave(BaseException):
     """Ends a stage's forward. It is no Exception, so that the model cannot catch it by accident."""
 
 
+class _Trace(NamedTuple):
+    """What later stages are told of a block's call."""
+
+    outline: bytes  # of its output
+    host_state: bytes | None  # if it drew from Python's or NumPy's generator
+    changes: bytes | None = None  # an outline of what the block has set on its modules
+
+
 class _StageForward:
     """One microbatch on its way through one stage."""
 
-    def __init__(
-        self, route: Route, stage: int, received: Message | None, mesh: DeviceMesh, skip_block: Callable[[], None]
-    ) -> None:
-        self.calls, self.carried = route.calls, route.carried[stage]
+    def __init__(self, route: Route, stage: int, received: Message | None, call: Call) -> None:
+        self.calls, self.carried, self.call = route.calls, route.carried[stage], call
         self.start, self.stop = route.bounds[stage : stage + 2]
         self.is_last = stage + 1 == len(route.carried)
-        self.mesh, self.skip_block = mesh, skip_block
         self.place = 0
         self.inside = False
-        self.outlines: list[bytes] = []  # of every call's output so far
+        self.traces: list[_Trace] = []  # of every call so far
         self.tensors: dict[int, list[Tensor]] = {}  # of those that are carried
-        self.stand_ins: dict[bytes, Any] = {}
         if received is not None:
-            outlines, counts = received.note
+            traces, counts = received.note
             tensors = iter(received.tensors)
-            self.outlines = list(outlines)
+            self.traces = list(traces)
             self.tensors = {place: list(itertools.islice(tensors, count)) for place, count in counts}
 
     def visit(self, block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -152,14 +214,15 @@ class _StageForward:
         place = self.place
         self.place += 1
         if place < self.start:
-            self.skip_block()
-            return self._earlier_output(place)
+            return self._skipped(place)
+        before = None if self.is_last else host_state()
         self.inside = True
         output = block.module(*args, **kwargs)
         self.inside = False
         if not self.is_last:
-            outline, tensors = pack(output)
-            self.outlines.append(outline)
+            outline, tensors = pack(output, self.call.check if place in self.carried else None)
+            after = host_state()
+            self.traces.append(_Trace(outline, None if after == before else after))
             if self.place == self.stop:
                 self.tensors[place] = tensors
                 raise _Leave
@@ -170,21 +233,36 @@ class _StageForward:
     def expect(self, name: str | None) -> None:
         planned = self.calls[self.place] if self.place < len(self.calls) else None
         if name != planned:
-            raise ShardwiseError(
-                f"The model called {name or 'no more blocks'} where it called {planned or 'no more blocks'} before. "
-                "On a pipeline, the choice of blocks cannot depend on the data or on chance, as with layer drop. "
-                "Turn that off, or use a mesh without pp."
-            )
+            raise Astray(f"called {name or 'no more blocks'} where it called {planned or 'no more blocks'} before")
 
     def message(self) -> Message:
+        changes = {} if self.call.state is None else self.call.state.changes()
+        for place in range(self.start, self.stop) if changes else ():
+            own = {slot: value for slot, value in changes.items() if f"{slot[0]}.".startswith(f"{self.calls[place]}.")}
+            self.traces[place] = self.traces[place]._replace(changes=pack(sendable(own)).outline if own else None)
         carried = [(place, self.tensors[place]) for place in sorted(self.carried)]
-        note = (self.outlines, [(place, len(tensors)) for place, tensors in carried])
+        note = (self.traces, [(place, len(tensors)) for place, tensors in carried])
         return Message(note, [tensor for _, tensors in carried for tensor in tensors])
 
-    def _earlier_output(self, place: int) -> Any:
-        outline = self.outlines[place]
+    def _skipped(self, place: int) -> Any:
+        """Does what the model could notice of a block that an earlier stage has run."""
+        call, (outline, generators, changes) = self.call, self.traces[place]
+        call.skip_block()
+        if generators is not None:
+            set_host_state(generators)
+        if changes is not None and call.state is not None:
+            call.state.show(unpack(changes, _missing("inside", place), call.meshes))
         if place in self.tensors:  # copied, since the model may write to it and a received tensor is a leaf
-            return unpack(outline, [tensor.clone() for tensor in self.tensors[place]], self.mesh)
-        if outline not in self.stand_ins:
-            self.stand_ins[outline] = unpack(outline, None, self.mesh)
-        return self.stand_ins[outline]
+            return unpack(outline, [tensor.clone() for tensor in self.tensors[place]], call.meshes)
+        return unpack(outline, _missing("output", place), call.meshes)
+
+
+def sendable(changes: Changes) -> Changes:
+    """Those that mean the same on another rank. Hooks and modules do not, and some values cannot be pickled."""
+    kept = {}
+    for slot, value in changes.items():
+        if slot[1] not in STRUCTURE:
+            with suppress(pickle.PicklingError, TypeError, AttributeError):
+                pack(value)
+                kept[slot] = value
+    return kept

@@ -11,6 +11,7 @@ from shardwise.mesh import DeviceMesh
 from shardwise.runtime.pickling import dump_outline, load_outline
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import Layout
+from shardwise.training.microbatching.taint import Taint, mark
 from shardwise.training.models.blocks import Block
 
 Visit = Callable[[Block, tuple[Any, ...], dict[str, Any]], Any]
@@ -67,27 +68,33 @@ class PackedOutput(NamedTuple):
     tensors: list[Tensor]  # of a DTensor, the local shard, still in its graph
 
 
-def pack(value: Any) -> PackedOutput:
-    return PackedOutput(*dump_outline(value, _describe))
+def pack(value: Any, check: Callable[[Tensor], None] | None = None) -> PackedOutput:
+    """`check` sees each tensor first."""
+
+    def describe(tensor: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+        if check is not None:
+            check(tensor)
+        sharding = None
+        if isinstance(tensor, DTensor):
+            layout, tensor = tensor._layout, tensor._local
+            sharding = (tuple(layout.shape), layout.shardings, layout.partial, layout.strides, layout.mesh.shape)
+        return tensor, (tuple(tensor.shape), tensor.dtype, tensor.device.type, sharding)
+
+    return PackedOutput(*dump_outline(value, describe))
 
 
-def unpack(outline: bytes, tensors: Sequence[Tensor] | None, mesh: DeviceMesh | None = None) -> Any:
-    """The value again, with its DTensors on `mesh`. Without `tensors`, zeros of the right shapes stand in."""
+def unpack(outline: bytes, tensors: Sequence[Tensor] | Taint, meshes: Sequence[DeviceMesh] = ()) -> Any:
+    """The value again, with each DTensor on the one of `meshes` that has its mesh's shape.
+
+    With a taint in place of the tensors, marked zeros stand in for them.
+    """
 
     def rebuild(index: int, description: tuple[Any, ...]) -> Tensor:
         shape, dtype, device, sharding = description
-        local = torch.zeros(shape, dtype=dtype, device=device) if tensors is None else tensors[index]
-        if sharding is None:
-            return local
-        assert mesh is not None
-        return wrap(local, Layout(mesh, *sharding))
+        tensor = torch.zeros(shape, dtype=dtype, device=device) if isinstance(tensors, Taint) else tensors[index]
+        if sharding is not None:
+            *layout, grid = sharding
+            tensor = wrap(tensor, Layout(next(mesh for mesh in meshes if mesh.shape == grid), *layout))
+        return mark(tensor, tensors) if isinstance(tensors, Taint) else tensor
 
     return load_outline(outline, rebuild)
-
-
-def _describe(tensor: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
-    sharding = None
-    if isinstance(tensor, DTensor):
-        layout, tensor = tensor._layout, tensor._local
-        sharding = (tuple(layout.shape), layout.shardings, layout.partial, layout.strides)
-    return tensor, (tuple(tensor.shape), tensor.dtype, tensor.device.type, sharding)

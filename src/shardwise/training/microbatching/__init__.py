@@ -1,0 +1,6 @@
+"""Microbatches as one more mesh axis, whose members run one after another in time.
+
+A microbatch is a DTensor of the whole batch's shape, so every op that relates samples shows as a *crossing* of that
+axis. `axis` has the mesh, `totals` what crosses it, `taint` the values that are not known yet, and `replay` those that
+can be worked out at once. `watch` puts them together, op by op, and `module_state` starts every forward alike.
+"""

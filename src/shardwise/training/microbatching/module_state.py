@@ -1,0 +1,223 @@
+"""Starts every forward of a step from the same buffers and attributes, as if it were the only one.
+
+A moving average, a counter or a power iteration thus advances once in a step. Forwards work on copies of the modules'
+plain tensors, so a step that fails or runs again leaves no trace.
+"""
+
+import copy
+import itertools
+import operator
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch.saving import write_count
+from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.training.microbatching.watch import own
+from shardwise.trees import equal
+
+Slot = tuple[str, str, Any]
+"""A module's name, that of its table ("" for its attributes), and a key there or None for all of a list or set."""
+
+Changes = dict[Slot, Any]
+
+
+class Deleted:
+    """Stands for the value of an attribute that was removed."""
+
+
+# A module that sets hooks or adds modules in its first forward also notes that it has, so these go with its attributes.
+STRUCTURE = ("_modules", "_forward_hooks", "_forward_pre_hooks")
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_buffers", *STRUCTURE}
+_CONTAINERS = (dict, list, set, deque)
+_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (
+        lambda each: each.bit_generator.state,
+        lambda each, to: setattr(each.bit_generator, "state", to),
+    ),
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+}
+_WATCHED = (*_CONTAINERS, Tensor, *_GENERATORS)
+
+
+class ModuleState:
+    """Making one puts the copies in place, and `finish` the originals."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._tables: dict[tuple[str, str], Any] = {}
+        self._tensors: dict[int, _Copy] = {}  # by the original's id
+        self._generators: list[tuple[Any, Any]] = []
+        for name, module in modules.items():
+            attributes = self._tables[name, ""] = vars(module)
+            self._note((name, ""), attributes, attributes.keys() - _MODULE_ATTRIBUTES)
+        self._originals = {place: table.copy() for place, table in self._tables.items()}
+        self._views = [table.values() if isinstance(table, dict) else table for table in self._tables.values()]
+        self._ended: list[tuple[Any, Any]] = self._generators
+        for each in self._tensors.values():
+            self._show(each)
+        self._expected = self._values()
+
+    def _note(self, place: tuple[str, str], table: Any, keys: Iterable[Any]) -> None:
+        for key in keys:
+            value = table[key]
+            if not isinstance(value, _WATCHED):
+                continue
+            if isinstance(value, _CONTAINERS) and not place[1]:
+                self._tables[place[0], key] = value
+                if isinstance(value, dict | list) and value:
+                    self._note((place[0], key), value, value if isinstance(value, dict) else range(len(value)))
+            elif isinstance(value, Tensor) and type(value) in (Tensor, DTensor) and _is_state(value):
+                self._tensors.setdefault(id(value), _Copy(value)).places.append((place, key))
+            elif type(value) in _GENERATORS:
+                self._generators.append((value, _GENERATORS[type(value)][0](value)))
+
+    def changes(self) -> Changes:
+        """What the forward that has just run has set or written to."""
+        found: Changes = {}
+        for each in self._tensors.values():
+            if each.was_written():
+                found |= {(*place, key): _Written(each.live) for place, key in each.places}
+        for place in self._changed_tables():
+            table, before = self._tables[place], self._start_of(place)
+            if isinstance(table, dict):
+                found |= {(*place, key): Deleted for key in before if key not in table}
+                found |= {(*place, key): value for key, value in table.items() if before.get(key, Deleted) is not value}
+            else:
+                found = {slot: value for slot, value in found.items() if slot[:2] != place}
+                found[*place, None] = table.copy()
+        return dict(sorted(found.items(), key=lambda pair: repr(pair[0])))
+
+    def keep_generators(self) -> None:
+        """Those that the modules own end the step where they are now."""
+        self._ended = [(each, _GENERATORS[type(each)][0](each)) for each, _ in self._generators]
+
+    def show(self, changes: Changes) -> None:
+        """Lets the running forward see what another rank's has done."""
+        self.apply({slot: value[0] if type(value) is _Written else value for slot, value in changes.items()})
+
+    def reset(self) -> None:
+        """Goes back to the state in which the step began."""
+        written = [each for each in self._tensors.values() if each.was_written()]
+        places = self._changed_tables()
+        for each in written:
+            each.renew()
+        for place in {*places, *(place for each in written for place, _ in each.places)}:
+            _refill(self._tables[place], self._start_of(place))
+        if written or places:
+            self._expected = self._values()
+        _set_generators(self._generators)
+
+    def finish(self, changes: Iterable[Changes] | None) -> None:
+        """Ends the step with `changes`, or without them as if it had never run."""
+        for place in {*self._changed_tables(), *(place for each in self._tensors.values() for place, _ in each.places)}:
+            _refill(self._tables[place], self._originals[place])
+        _set_generators(self._generators if changes is None else self._ended)
+        self.apply({slot: value for each in changes or () for slot, value in each.items()})
+
+    @torch.no_grad()
+    def apply(self, changes: Changes) -> None:
+        for (name, attribute, key), value in changes.items():
+            table = self._tables.get((name, attribute))
+            if table is None:
+                continue
+            if key is None:
+                _refill(table, value)
+            elif value is Deleted:
+                table.pop(key, None)
+            elif type(value) is not _Written:
+                table[key] = value
+            elif (table[key].shape, table[key].dtype, type(table[key])) == (
+                value[0].shape,
+                value[0].dtype,
+                type(value[0]),
+            ):
+                table[key].copy_(value[0])
+            else:
+                table[key] = value[0]
+
+    def _show(self, tensor: "_Copy") -> None:
+        for place, key in tensor.places:
+            self._tables[place][key] = tensor.live
+
+    def _start_of(self, place: tuple[str, str]) -> Any:
+        start = self._originals[place].copy()
+        if isinstance(start, dict | list):
+            for key, value in list(start.items() if isinstance(start, dict) else enumerate(start)):
+                if id(value) in self._tensors:
+                    start[key] = self._tensors[id(value)].live
+        return start
+
+    def _values(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(self._views))
+
+    def _changed_tables(self) -> list[tuple[str, str]]:
+        """Nearly always there is none, and one pass over all values tells."""
+        if _identical(self._values(), self._expected):
+            return []
+        return [place for place, table in self._tables.items() if not _same(table, self._start_of(place))]
+
+
+class _Written(tuple[Tensor]):
+    """Holds a tensor that was changed in place, so that the original takes its values."""
+
+    def __new__(cls, items: Any) -> "_Written":
+        return super().__new__(cls, (items,) if isinstance(items, Tensor) else items)
+
+
+class _Copy:
+    def __init__(self, original: Tensor) -> None:
+        self.original = original
+        self.places: list[tuple[tuple[str, str], Any]] = []
+        self.renew()
+
+    def renew(self) -> None:
+        original = self.original
+        self.live = wrap(original._local.clone(), original._layout) if type(original) is DTensor else original.clone()
+        vars(self.live).update(copy.copy(original._attributes() if type(original) is DTensor else vars(original)))
+        own(self.live)
+
+    def was_written(self) -> bool:
+        """Going by values, since neither a write through `.data` nor batch norm's kernel changes the version."""
+        if type(self.live) is not type(self.original):
+            return True
+        live, original = (getattr(each, "_local", each) for each in (self.live, self.original))
+        return (
+            write_count(live) > 0
+            or live.dtype != original.dtype
+            or not (torch.equal(live, original) or equal(live, original))
+        )
+
+
+def _is_state(tensor: Any) -> bool:
+    """Other tensors are weights or their stand-ins, or are left from an earlier forward's graph."""
+    shard = tensor._local if type(tensor) is DTensor else tensor
+    timeless = type(tensor) is not DTensor or tensor._layout.mesh._time is None
+    dense = shard.layout is torch.strided and not shard.is_meta and 0 not in shard.stride()
+    return timeless and dense and not shard.requires_grad and not isinstance(tensor, nn.Parameter)
+
+
+def _identical(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _same(table: Any, start: Any) -> bool:
+    if isinstance(table, dict):
+        return table.keys() == start.keys() and all(value is start[key] for key, value in table.items())
+    return table == start if isinstance(table, set) else _identical(table, start)
+
+
+def _refill(table: Any, content: Any) -> None:
+    table.clear()
+    (table.update if isinstance(table, dict | set) else table.extend)(content)
+
+
+def _set_generators(states: list[tuple[Any, Any]]) -> None:
+    for generator, state in states:
+        _GENERATORS[type(generator)][1](generator, state)
