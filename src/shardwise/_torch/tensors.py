@@ -11,6 +11,7 @@ make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 without_interception = torch._C.DisableTorchFunctionSubclass
 set_data = vars(torch._C.TensorBase)["data"].__set__
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 bump_versions = torch._C._increment_version
 current_backward = torch._C._current_graph_task_id
 OpOverload = torch._ops.OpOverload

@@ -26,9 +26,11 @@ from shardwise.training.batch_check import Start
 from shardwise.training.fsdp.hooks import GatheredWeights
 from shardwise.training.loss import LossFn, OuterWeights, count_of_targets, named_losses
 from shardwise.training.microbatching.axis import Missing, Pending, TimeMesh, Whole, is_timed
+from shardwise.training.microbatching.forward import Forward
 from shardwise.training.microbatching.module_state import Changes, ModuleState
 from shardwise.training.microbatching.taint import Level, TaintedPlain, taint_of
-from shardwise.training.microbatching.watch import Forward, Watch
+from shardwise.training.microbatching.totals import Totals
+from shardwise.training.microbatching.watch import Watch
 from shardwise.training.models.signature import WHOLE_COUNT, own_loss
 from shardwise.training.pipeline.stages import Astray, Call, Stages
 from shardwise.training.plan import ParallelPlan
@@ -65,6 +67,10 @@ class Task:
     weights: list[float] | None = None  # of the microbatches, if each is seen alone
     watch: Watch | None = None
     modules: ModuleState | None = None
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(1) if self.watch is None else self.watch.totals
 
     @property
     def in_time(self) -> bool:
@@ -173,7 +179,7 @@ class Passes:
 
     def _forward(self, stage: int, microbatch: int, received: Message | None) -> Any:
         parts, task, batch = self._parts, self._task, self._task.batch
-        mesh, forward, is_last = self._mesh(microbatch), Forward(stage), microbatch == self._last[stage]
+        mesh, forward, is_last = self._mesh(microbatch), Forward(stage, task.totals), microbatch == self._last[stage]
         if isinstance(mesh, TimeMesh):
             inputs = batch.in_time(mesh)
         elif task.microbatches > 1:

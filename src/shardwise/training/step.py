@@ -1,46 +1,30 @@
-"""The calls of a model on a mesh: a forward, a training step and an evaluation. Each is tried until it is right."""
+"""The calls of a model on a mesh: a forward, a training step and an evaluation."""
 
-import dataclasses
 import functools
-import pickle
-import warnings
-from collections.abc import Hashable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
-import cloudpickle
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise import collectives
 from shardwise._torch.tensors import Function
-from shardwise.axes import BATCH_AXES
 from shardwise.errors import ShardwiseError
-from shardwise.pipelining.executor import Executor, Weights, with_early_last_gradients
-from shardwise.pipelining.pipe import Pipe
 from shardwise.tensor.dtensor import DTensor
-from shardwise.tensor.fallback import user_level
-from shardwise.tensor.grad_reduction import deferred
 from shardwise.tensor.watching import active_watch
 from shardwise.training import gradients, mixed_precision
 from shardwise.training.batch import Batch, Passing
 from shardwise.training.batch_check import Start, agreed_start
 from shardwise.training.fsdp.hooks import GatheredWeights
 from shardwise.training.loss import LossFn, OuterWeights, WeightFn, given_weights
-from shardwise.training.microbatching.axis import is_timed
-from shardwise.training.microbatching.module_state import Changes, ModuleState
-from shardwise.training.microbatching.watch import Watch
 from shardwise.training.models.signature import Signature, keep_padding
-from shardwise.training.passes import Parts, Passes, Report, Task, own_forward_of
-from shardwise.training.pipeline.stages import Stages, sendable
-from shardwise.training.pipeline.stubs import pack, unpack
+from shardwise.training.passes import Parts, Task, own_forward_of
+from shardwise.training.pipeline.stages import Stages
 from shardwise.training.plan import ParallelPlan
-from shardwise.training.rng import Randomness, host_state, set_host_state
+from shardwise.training.rng import Randomness, host_state
+from shardwise.training.runner import Runner
 from shardwise.training.state import State
 from shardwise.trees import Path, leaves, map_leaves
-
-_MOST_PASSES = 4  # over the microbatches; a step that needs more is quicker on the whole batch
-_WAY_OUT = "If another dim counts the samples, say so with row_dims=. To take each microbatch alone, pass weight_fn."
 
 
 def _recovering(method: Function) -> Function:
@@ -55,30 +39,14 @@ def _recovering(method: Function) -> Function:
 
 
 class Steps:
-    """What lasts from one call to the next."""
+    """Checks each call's arguments, and makes a task of it."""
 
     def __init__(self, state: State, plan: ParallelPlan, stages: Stages, weights: GatheredWeights) -> None:
         keep_padding(state.model)
-        self._state, self._plan, self._stages = state, plan, stages
+        self._state, self._plan = state, plan
         self._parts = Parts(state, plan, stages, weights, Randomness(state.device), state.model.forward)
         self._signature = Signature(state.model)
-        self._executors: dict[tuple[int, bool], Executor] = {}
-        self._inseparable: set[Hashable] = set()  # the kinds of call that had to run on the whole batch
-        self._warned: set[str] = set()
-        self._modules = dict(state.model.named_modules())
-        self._in_blocks: set[str] = set()
-        if not isinstance(state.model, Pipe):
-            self._hook_blocks()
-
-    def _hook_blocks(self) -> None:
-        model, stage_of, schedule = self._state.model, self._plan.split.stage_of, self._plan.schedule
-        inside = {member for name in stage_of for member in model.get_submodule(name).modules()}
-        self._in_blocks = {name for name, module in self._modules.items() if module in inside}
-        mine = (name for name, stage in stage_of.items() if schedule.rank_of(stage) == self._state.pipeline.index)
-        for block in dict.fromkeys(map(model.get_submodule, mine)):
-            block.register_forward_pre_hook(_enter_block)
-            block.register_forward_hook(_leave_block)
-            block.register_forward_hook(self._parts.randomness.next_block)
+        self._runner = Runner(self._parts)
 
     @_recovering
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +67,7 @@ class Steps:
         batch = Batch(state, tree, self._plan.dims, Passing(positional, (), cache_off))
         training = torch.is_grad_enabled()
         with torch.set_grad_enabled(training and not pipelined):
-            output = self._run(self._task(batch, gives_loss=False, trains=False))[0].output
+            output = self._runner.run(self._task(batch, gives_loss=False, trains=False))[0].output
         if state.pipeline.size > 1:
             output = self._from_last_stage(output)
         return map_leaves(_without_backward, output) if training and pipelined else output
@@ -129,7 +97,7 @@ class Steps:
                 task.batch.check_separable()
             task.weights = given_weights(task.batch, task.microbatches, weight_fn)
         with torch.enable_grad(), gradients.earlier_gradients_aside(state):
-            return self._run(task)[1]
+            return self._runner.run(task)[1]
 
     @_recovering
     @torch.no_grad()
@@ -139,12 +107,12 @@ class Steps:
         If `loss_fn` gives a dict of 0-dim tensors, so does this.
         """
         batch = self._batch(batch, loss_fn, local, trains=False)  # type: ignore[assignment]
-        return self._run(self._task(batch, gives_loss=True, trains=False, loss_fn=loss_fn))[1]  # type: ignore[arg-type]
+        return self._runner.run(self._task(batch, gives_loss=True, trains=False, loss_fn=loss_fn))[1]  # type: ignore[arg-type]
 
     def _joins_step(self, values: Any) -> bool:
         """Whether this model, as a teacher, can go on with the values of the step that is calling it."""
         if self._state.pipeline.size > 1:
-            if self._state.mesh._world.state.get(Steps):
+            if self._state.mesh._world.state.get(Runner):
                 raise ShardwiseError(
                     "A pipelined model was called inside a pipelined step, which only one stage runs at a time. Call "
                     "it before the step, and put its output in the batch."
@@ -183,186 +151,6 @@ class Steps:
         microbatches = min(self._plan.schedule.microbatches, start.most_microbatches) if gives_loss else 1
         return Task(batch, start, microbatches, gives_loss, trains, OuterWeights(self._state), loss_fn)
 
-    def _run(self, task: Task) -> tuple[Passes, Any]:
-        """Gives the last try and the loss. Only a call that succeeds changes the modules and the generators."""
-        state, world, own_generators = self._state, self._state.mesh._world, host_state()
-        changes: list[Changes] | None = None
-        outer, world.state[Steps] = world.state.get(Steps), state.pipeline.size > 1
-        set_host_state(task.start.host_state)
-        try:
-            with self._stages.standing_in(), self._parts.weights.step() if task.gives_loss else nullcontext():
-                if task.in_time or task.batch.local or self._plan.schedule.stages > 1:
-                    loss_modules = task.loss_fn.named_modules() if isinstance(task.loss_fn, nn.Module) else ()
-                    task.modules = ModuleState(self._modules | {f"/{name}": each for name, each in loss_modules})
-                try:
-                    passes, reports, extras = self._train(task) if task.trains else self._until_right(task, None)
-                    changes = self._all_changes(task, passes.report, reports)
-                finally:
-                    if task.watch is not None:
-                        task.watch.close()
-                    if task.modules is not None:
-                        task.modules.finish(changes)
-        except BaseException:
-            task.outer.roll_back()
-            set_host_state(own_generators)
-            raise
-        finally:
-            world.state[Steps] = outer
-        # A rank that was seeded otherwise, as for its data loader, goes on where it was.
-        ended = next(report.host_state for report in reports if report.host_state is not None)
-        set_host_state(ended if own_generators == task.start.host_state else own_generators)
-        self._parts.randomness.end_step(any(each.drew for each in extras))
-        for warning in (each.warning for each in extras):
-            self._warn(warning)
-        return passes, self._loss_of(reports)
-
-    def _train(self, task: Task) -> tuple[Passes, list[Report], list["_Extra"]]:
-        held = self._state.parameters()
-        tied = {id(parameter._local) for info, parameter in held if len(info.names) > 1}
-        shards = Weights({id(parameter._local) for _, parameter in held}, tied)
-        with deferred([parameter for _, parameter in held], union=task.batch.local):
-            passes, reports, extras = self._until_right(task, shards)
-        if reached := {name for each in extras for name in each.tied}:
-            gradients.sum_tied(self._state, reached)
-        if task.batch.local:
-            task.outer.sum_over(task.batch.replicas)
-        return passes, reports, extras
-
-    def _until_right(self, task: Task, shards: Weights | None) -> tuple[Passes, list[Report], list["_Extra"]]:
-        kind = self._kind_of(task) if task.in_time else None
-        if kind in self._inseparable:
-            task.microbatches = 1
-        self._prepare(task)
-        tries, retraced = 0, False
-        while True:
-            passes, reports, extras = self._try(task, shards)
-            tries += 1
-            if error := next((each.error for each in (passes.report, *reports) if each.error), None):
-                raise error
-            astray, whole, pending = (
-                next(filter(None, (getattr(each, name) for each in reports)), None)
-                for name in ("astray", "whole", "pending")
-            )
-            missing = {each for report in reports for each in report.missing}
-            if not (astray or missing or whole or pending):
-                return passes, reports, extras
-            self._roll_back(task)
-            if astray and retraced:
-                raise ShardwiseError(
-                    f"The model {astray}. On a pipeline, the choice of blocks cannot depend on the weights, nor on "
-                    "what the model has kept from earlier steps. Turn that off, or use a mesh without pp."
-                )
-            if astray or missing:
-                self._stages.supply(() if astray else missing)
-                self._prepare(task, again=bool(astray))
-                tries, retraced = 0, retraced or bool(astray)
-            elif not task.in_time:
-                raise ShardwiseError(f"A value from an earlier step's microbatch reached {whole or pending}.")
-            elif whole or tries >= _MOST_PASSES:
-                self._warn(
-                    f"The samples of the batch are related by {whole or pending}, so they run all at once and not in "
-                    f"{task.microbatches} microbatches. The result is right, but it takes the whole batch's "
-                    f"activations, and a pipeline's stages wait for each other. {_WAY_OUT}"
-                )
-                self._inseparable.add(kind)
-                task.microbatches = 1
-                self._prepare(task)
-
-    def _kind_of(self, task: Task) -> Any:
-        modes = tuple(module.training for module in self._modules.values())
-        return task.trains, modes, getattr(task.loss_fn, "__code__", type(task.loss_fn)), task.batch.kind()
-
-    def _prepare(self, task: Task, again: bool = False) -> None:
-        randomness = self._parts.randomness
-        if task.modules is not None:
-            if task.watch is not None:
-                task.watch.close()
-            task.watch = Watch(self._state.compute_mesh, task.batch.mesh, task.microbatches)
-            if self._plan.schedule.stages > 1:
-                task.watch.expect_stand_ins()
-        set_host_state(task.start.host_state)
-        with randomness.forward(task.start.seed, 0) if self._plan.schedule.stages > 1 else nullcontext():
-            self._stages.prepare(task.batch, randomness.next_block, again)
-        randomness.drew = False
-
-    def _try(self, task: Task, shards: Weights | None) -> tuple[Passes, list[Report], list["_Extra"]]:
-        """Runs the schedule once, and gives the reports of all ranks that may differ in theirs."""
-        state, executor = self._state, self._executor(task.microbatches, forward_only=not task.trains)
-        last = {action.stage: action.microbatch for action in executor.actions if action.kind == "F"}
-        passes = Passes(self._parts, task, last)
-        if task.watch is not None:
-            task.watch.totals.begin_pass()
-        executor.run(passes, shards)
-        report, gathered = passes.report, task.watch and task.watch.warning
-        warning = task.outer.warning or (
-            gathered
-            and f"The samples of the batch are related by {gathered}, so its operands are gathered, and each "
-            f"microbatch runs forward twice. The result is right. {_WAY_OUT}"
-        )
-        extra = _Extra(
-            self._parts.randomness.drew, gradients.tied_with_gradients(state) if task.trains else [], warning
-        )
-        peers = self._peers(task)
-        if len(peers) == 1:
-            return passes, [report], [extra]
-        changes = {} if report.halted or report.pending else report.changes
-        sent = dataclasses.replace(
-            report,
-            error=report.error and _portable(report.error, state.mesh._world.rank),
-            changes={stage: pack(self._shared(each, task)) for stage, each in changes.items() if each},
-        )
-        reports, extras = zip(*collectives.all_gather_object((sent, extra), group=peers), strict=True)
-        return passes, list(reports), list(extras)
-
-    def _peers(self, task: Task) -> tuple[int, ...]:
-        """One rank of each stage, and in a local step those of all replicas, the first replica's first."""
-        state = self._state
-        if not task.batch.local:
-            return state.pipeline.ranks
-        names = state.mesh.mesh_dim_names or ()
-        return state.mesh._group(tuple(names.index(name) for name in (*BATCH_AXES, "pp") if name in names)).ranks
-
-    def _shared(self, changes: Changes, task: Task) -> Changes:
-        """What other ranks must take over: other stages what lies outside the blocks, and other replicas all."""
-        if task.batch.replicas.index and task.batch.local:
-            return {}
-        return {
-            slot: value
-            for slot, value in sendable(changes).items()
-            if (task.batch.local or slot[0] not in self._in_blocks) and all(map(_is_settled, leaves(value).values()))
-        }
-
-    def _all_changes(self, task: Task, own: Report, reports: list[Report]) -> list[Changes]:
-        """In the order of the stages. Replicas with batches of their own follow the first, so that they stay equal."""
-        found = dict(own.changes)
-        meshes = (task.batch.mesh, self._state.compute_mesh)
-        for report in reports if len(reports) > 1 else ():
-            for stage, (outline, tensors) in report.changes.items():
-                if stage not in own.changes or (task.batch.local and task.batch.replicas.index):
-                    tensors = [each.to(self._state.device) for each in tensors]
-                    found[stage] = found.get(stage, {}) | unpack(outline, tensors, meshes)
-        return [found[stage] for stage in sorted(found)]
-
-    def _roll_back(self, task: Task) -> None:
-        for _, parameter in self._state.parameters() if task.trains else ():
-            parameter.grad = None
-        task.outer.roll_back()
-        if task.modules is not None:
-            task.modules.reset()
-
-    def _loss_of(self, reports: list[Report]) -> Any:
-        found = [report.losses for report in reports if report.losses]
-        losses = {
-            name: torch.tensor(sum(each[name][0] for each in found), dtype=dtype, device=self._state.device)
-            for name, (_, dtype) in (found[0].items() if found else ())
-        }
-        return losses.get(None, losses)
-
-    def _warn(self, message: str | None) -> None:
-        if message and message not in self._warned:
-            warnings.warn(message, stacklevel=user_level())
-            self._warned.add(message)
-
     def _from_last_stage(self, output: Any) -> Any:
         pipeline, last = self._state.pipeline, self._plan.schedule.rank_of(self._plan.schedule.stages - 1)
         if pipeline.index != last:
@@ -371,54 +159,6 @@ class Steps:
             if other != last:
                 collectives.send(output, other, group=pipeline)
         return output
-
-    def _executor(self, microbatches: int, forward_only: bool = False) -> Executor:
-        key = (microbatches, forward_only)
-        if key not in self._executors:
-            schedule = self._plan.schedule.first(microbatches)
-            # Sharded or converted weights would have to be fetched for both halves of a split backward.
-            splits = self._state.compute.size == 1 and not (self._plan.cast or any(self._plan.wrappers.values()))
-            self._executors[key] = Executor(
-                with_early_last_gradients(schedule) if splits else schedule,
-                self._state.pipeline,
-                sends_block=self._state.device.type != "cpu",
-                forward_only=forward_only,
-                alone=self._state.compute.size == 1,
-            )
-        return self._executors[key]
-
-
-@dataclasses.dataclass
-class _Extra:
-    """What else a rank tells the others after a try."""
-
-    drew: bool
-    tied: list[str]
-    warning: Any
-
-
-def _enter_block(*_: Any) -> None:
-    if (watch := active_watch()) is not None:
-        watch.enter_block()
-
-
-def _leave_block(*_: Any) -> None:
-    if (watch := active_watch()) is not None:
-        watch.leave_block()
-
-
-def _is_settled(value: Any) -> bool:
-    """Whether a kept value is state, and not a leftover of the forward's graph."""
-    return not isinstance(value, Tensor) or not (value.requires_grad or is_timed(value))
-
-
-def _portable(error: BaseException, rank: int) -> BaseException:
-    """A copy for other ranks to raise, of the same class if that can be sent."""
-    twin: BaseException = ShardwiseError(f"{type(error).__name__}: {error}")
-    with suppress(Exception):
-        twin = pickle.loads(cloudpickle.dumps(error))
-    twin.add_note(f"Rank {rank} raised this, and its traceback says where.")
-    return twin
 
 
 def _without_backward(_: Path, value: Any) -> Any:

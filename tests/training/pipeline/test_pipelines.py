@@ -30,7 +30,7 @@ def test_every_schedule_finishes_when_every_send_blocks(schedule):
     def step(rank, model):
         model = sw.parallelize(model, sw.make_mesh(pp=3), microbatches=5, schedule=schedule)
         current().fabric._blocking_sends = True
-        model.forward.func.__self__._steps._executor(5).sends_block = True
+        model.forward.func.__self__._steps._runner._executor(5).sends_block = True
         return model.forward_backward(batch, loss_fn=small.cross_entropy), small.gradients(model)
 
     model, batch = small.seeded(small.Tagger, 6), small.tagging()

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from shardwise._torch.saving import write_count
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.training.microbatching.watch import own
+from shardwise.training.microbatching.forward import own
 from shardwise.trees import equal
 
 Slot = tuple[str, str, Any]

@@ -48,6 +48,7 @@ class Op(NamedTuple):
     reads: bool
     differentiates: bool
     example: int | None  # the place of the argument of which only the shape, dtype and device count
+    usual: bool = False  # it has a rule, and only makes new tensors from old ones
 
     def is_linear(self, places: list[bool], kwargs: dict[str, Any]) -> bool:
         """Whether it is affine in those of its tensors for which `places` is true."""
@@ -69,7 +70,7 @@ def op_of(func: Any) -> Op:
     spelled = name_of(func).partition(".")[0]
     name, rule = spelled.strip("_"), RULES.get(func)
     looked_into = rule is None and isinstance(func, types.FunctionType) and func.__module__.startswith("torch.")
-    return Op(
+    op = Op(
         name=name,
         transparent=(looked_into and name not in _READING)
         or (hasattr(rule, "reads_no_values") and name not in ("detach", "data")),
@@ -81,6 +82,8 @@ def op_of(func: Any) -> Op:
         differentiates=name in ("backward", "grad") and func.__name__ not in ("__get__", "__set__"),
         example=0 if name in _SHAPED_LIKE_FIRST else 1 if name in _SHAPED_LIKE_SECOND else None,
     )
+    special = op.transparent or op.in_place or op.reduces or op.reads or op.differentiates
+    return op._replace(usual=op.ruled and not special)
 
 
 def runs_on_shapes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -1,19 +1,22 @@
 """Marks the values that depend on a total, or on what another stage has. A mark lies on the storage, as do writes."""
 
 import enum
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
-from shardwise._torch.tensors import without_interception
+from shardwise._torch.tensors import storage_address, without_interception
 from shardwise.errors import ShardwiseError
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.watching import active_watch
 from shardwise.training.microbatching.axis import EXPIRED
 
-_MARK = "_shardwise_taint"
+MARKED: dict[int, tuple["Taint", weakref.ref]] = {}
+"""By the storage's address, for as long as the storage lives."""
 
 
 class Level(enum.IntEnum):
@@ -31,15 +34,21 @@ class Taint:
     causes: frozenset[Hashable] = frozenset()  # what is missing
 
 
-def marks_of(tensor: Tensor) -> dict[str, Any]:
-    """The attributes of the tensor's storage. A sparse tensor has none, and is never marked."""
+DERIVED, UNKNOWN = Taint(Level.DERIVED), Taint(Level.UNKNOWN)
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
     shard = tensor._local if type(tensor) is DTensor else tensor
     with without_interception():
-        return {} if shard.is_sparse else vars(shard.untyped_storage())
+        return torch.UntypedStorage() if shard.is_sparse else shard.untyped_storage()
 
 
 def taint_of(tensor: Tensor) -> Taint | None:
-    return marks_of(tensor).get(_MARK) if type(tensor) is DTensor or type(tensor) is TaintedPlain else None
+    if type(tensor) is DTensor:
+        found = MARKED.get(storage_address(tensor._local))
+    else:
+        found = MARKED.get(storage_address(tensor)) if type(tensor) is TaintedPlain else None
+    return found and found[0]
 
 
 def is_placeholder(tensor: Tensor) -> bool:
@@ -52,14 +61,15 @@ def reclass(tensor: Any, kind: type[Tensor]) -> None:
 
 
 def mark(tensor: Tensor, taint: Taint) -> Tensor:
-    marks_of(tensor)[_MARK] = taint
+    address = storage_address(tensor._local if type(tensor) is DTensor else tensor)
+    MARKED[address] = taint, weakref.ref(storage_of(tensor), lambda _: MARKED.pop(address, None))
     if type(tensor) is Tensor:
         reclass(tensor, TaintedPlain)
     return tensor
 
 
 def clear(tensor: Tensor) -> None:
-    marks_of(tensor).pop(_MARK, None)
+    MARKED.pop(storage_address(tensor._local if type(tensor) is DTensor else tensor), None)
     if type(tensor) is TaintedPlain:
         reclass(tensor, Tensor)
 

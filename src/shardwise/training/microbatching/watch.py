@@ -6,9 +6,7 @@
 - Reading a placeholder ends the forward, and the step then runs again, knowing more.
 """
 
-import itertools
 import weakref
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -16,9 +14,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from shardwise._torch.op_watching import in_custom_function
 from shardwise._torch.saving import write_count
-from shardwise._torch.tensors import owns_storage, shares_storage
+from shardwise._torch.tensors import shares_storage, storage_address
 from shardwise.errors import CollectiveError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.dispatch import UNWATCHED, dispatch
@@ -40,34 +37,17 @@ from shardwise.training.microbatching.axis import (
     is_timed,
     on_mesh,
 )
-from shardwise.training.microbatching.ops import Op, mapped, op_of, runs_on_shapes, tensors_in
-from shardwise.training.microbatching.taint import Level, Taint, TaintedPlain, taint_of
-from shardwise.training.microbatching.totals import Place, Terms, Totals
+from shardwise.training.microbatching.forward import Forward, own, owner_of
+from shardwise.training.microbatching.ops import Op, mapped, op_of, tensors_in
+from shardwise.training.microbatching.propagation import feeds_back, joined, may_run, result_taint, taints_of
+from shardwise.training.microbatching.taint import MARKED, UNKNOWN, Level, Taint, TaintedPlain, storage_of, taint_of
+from shardwise.training.microbatching.totals import Place, Totals
 
-_LARGEST_GATHER = 1 << 24  # elements; every microbatch works on all of a gathered tensor, so beyond this one is quicker
-_OWNED = "_shardwise_owned"  # on a storage that a forward may write to: the Forward, or True for every forward
-_DERIVED, _UNKNOWN = Taint(Level.DERIVED), Taint(Level.UNKNOWN)
+_SIMPLE = frozenset(
+    (int, float, bool, str, slice, type(None), type(...), torch.dtype, torch.device, torch.Size, Tensor)
+)
 
 Call = Callable[..., Any]
-
-
-def own(tensor: Tensor) -> None:
-    """Lets forwards write to `tensor`, since the caller renews it for each of them."""
-    taint.marks_of(tensor)[_OWNED] = True
-
-
-class Forward:
-    """What is known of one microbatch's forward through one stage."""
-
-    def __init__(self, stage: int) -> None:
-        self.stage = stage
-        self.terms = Terms()
-        self.linear = Taint(Level.LINEAR)
-        self.counts: Counter[Hashable] = Counter()  # of the crossings at each site
-        self.blocks = 0  # that are running
-        self.gathered: str | None = None  # the first op for which tensors were gathered
-        self.knew_a_term = False  # whether a total that needs a gradient was known
-        self.copies: list[tuple[Tensor, int]] = []  # gathered for a view, and their sources, with their write counts
 
 
 class Watch:
@@ -155,6 +135,15 @@ class Watch:
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], timeless: bool = False) -> Any:
         """Runs an op. With `timeless`, it shows shards or layouts to the user, who knows nothing of time."""
         op = op_of(func)
+        if op.usual and (given := self._usual_operands(args, kwargs)) is not None:
+            nested, self._nested = self._nested, True
+            try:
+                return dispatch(DTensor, func, UNWATCHED, given, kwargs)
+            except Crossing:
+                if nested:
+                    raise
+            finally:
+                self._nested = nested
         if op.transparent:
             return self._dispatch(op, func, args, kwargs, tensors_in((args, kwargs)) if self._tainted else ())
         if not self._nested:
@@ -167,17 +156,18 @@ class Watch:
 
     def total(self, shard: Tensor, op: str) -> Tensor:
         """The running op reduces `shard` over the microbatches."""
-        if not self._may_sum:
+        forward = self._forward
+        if not self._may_sum or forward is None:
             raise Crossing(EXPIRED)
         self._may_sum = False
-        value, found, key = self._cross(self._next_crossing(), shard, op, self._on_placeholders is not None)
+        value, found, key = forward.cross(forward.next_crossing(), shard, op, self._on_placeholders is not None)
         self._made = found, key
         return value
 
     def unnested(self, function: Call, values: DTensor, counts: Any) -> Any:
         """Lets a loss's rule end in ops on what it has made, which are watched as if the user had called them."""
         if self._on_placeholders is not None:
-            self._taint(values, _UNKNOWN if self._on_placeholders.level == Level.LINEAR else self._on_placeholders)
+            self._taint(values, UNKNOWN if self._on_placeholders.level == Level.LINEAR else self._on_placeholders)
             if type(counts) is DTensor and counts._recipe is None:
                 self._taint(counts, taint_of(values))  # type: ignore[arg-type]
         self._nested, op = False, self._op
@@ -213,6 +203,27 @@ class Watch:
 
     # One op.
 
+    def _usual_operands(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+        """The arguments of nearly all calls, which need only their weights lifted: activations, and nothing tainted."""
+        mesh, given, activations = self.mesh, args, False
+        for place, each in enumerate(args):
+            kind = type(each)
+            if kind is DTensor:
+                if storage_address(each._local) in MARKED:
+                    return None
+                if each._layout.mesh is mesh:
+                    activations = activations or each._recipe is None
+                elif each._layout.mesh is self._base:
+                    given = (*given[:place], alias(each, mesh), *given[place + 1 :])
+                else:
+                    return None
+            elif kind not in _SIMPLE and not (kind is tuple and _SIMPLE.issuperset(map(type, each))):
+                return None
+        simple = not kwargs or (
+            _SIMPLE.issuperset(map(type, kwargs.values())) and "out" not in kwargs and not kwargs.get("inplace")
+        )
+        return given if activations and simple else None
+
     def _outermost(self, op: Op, function: Call, *args: Any) -> Any:
         self._nested, self._op = True, op
         try:
@@ -223,14 +234,19 @@ class Watch:
     def _watched(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], timeless: bool) -> Any:
         op, operands = self._op, tensors_in((args, kwargs))
         targets = tensors_in([args[0]]) if op.in_place and args else written(func, args, kwargs) if kwargs else []
-        taints = self._taints(op, args, operands) if self._tainted else ()
-        found = self._joined(op, func, args, kwargs, operands, taints, targets) if any(taints) else None
+        taints = taints_of(op, args, operands) if self._tainted else []
+        found = joined(taints) if any(taints) else None
+        if found is not None and found.level > Level.DERIVED:
+            in_block = found.level == Level.MISSING and self._forward is not None and self._forward.blocks
+            if in_block or not may_run(op, (func, args, kwargs), operands, taints, targets):
+                self._stop(found)
+            found = result_taint(op, kwargs, operands, taints)
         if self.mesh._time is not None:
             self._check(op, targets)
             in_time = timeless and any(
                 type(each) is DTensor and each._layout.mesh._time is not None for each in operands
             )
-            if in_time or (found is not None and self._feeds_back(operands, taints)):
+            if in_time or (found is not None and feeds_back(operands, taints)):
                 return self._without_time(func, args, kwargs, operands, targets, asked=timeless)
             self._may_sum = op.reduces and _sums_here(operands[0])
         self._on_placeholders, self._made, attach = None, None, None
@@ -316,7 +332,7 @@ class Watch:
             raise Whole(self._where())
         for each in targets:
             shared = type(each) is DTensor and each._layout.mesh._time is None and taint_of(each) is None
-            if shared and taint.marks_of(each).get(_OWNED) not in (True, self._forward):
+            if shared and owner_of(each) not in (True, self._forward):
                 raise Whole(f"a write to a weight by {self._where()}")  # every microbatch would repeat it
 
     def _note_new(self, result: Any, operands: list[Any]) -> None:
@@ -324,49 +340,17 @@ class Watch:
             return
         for each in tensors_in((result,), DTensor):
             if not any(type(old) is DTensor and shares_storage(each._local, old._local) for old in operands):
-                taint.marks_of(each)[_OWNED] = self._forward
+                own(each, self._forward)
 
     # Taint.
-
-    def _taints(self, op: Op, args: tuple[Any, ...], operands: list[Any]) -> list[Taint | None]:
-        taints = list(map(taint_of, operands))
-        place = op.example
-        if place is not None and place < min(len(args), len(operands)) and operands[place] is args[place]:
-            taints[place] = None
-        return taints
-
-    def _joined(
-        self, op: Op, func: Any, args: Any, kwargs: Any, operands: list[Any], taints: Any, targets: list[Any]
-    ) -> Taint:
-        """The taint of the op's results. It ends the forward if the op must not run on placeholders."""
-        worst: Taint = max(filter(None, taints), key=lambda each: each.level)
-        if worst.level == Level.DERIVED:
-            return worst
-        if worst.level == Level.MISSING:
-            worst = Taint(Level.MISSING, frozenset().union(*(each.causes for each in taints if each)))
-        placeholders = [each is not None and each.level > Level.DERIVED for each in taints]
-        in_block = worst.level == Level.MISSING and self._forward is not None and self._forward.blocks
-        if op.reads or in_block or not all(_takes(each, worst) for each in targets):
-            self._stop(worst)
-        if op.may_shape_by(list(itertools.compress(operands, placeholders))) and not runs_on_shapes(func, args, kwargs):
-            self._stop(worst)
-        if worst.level == Level.LINEAR and (any(map(is_timed, operands)) or not op.is_linear(placeholders, kwargs)):
-            return _UNKNOWN
-        return worst
-
-    def _feeds_back(self, operands: list[Any], taints: Any) -> bool:
-        """Whether a total's gradient would come from all microbatches' samples. Then the op takes those whole."""
-        shared = ((each, found) for each, found in zip(operands, taints, strict=True) if not is_timed(each))
-        tracked = any(found and found.level < Level.MISSING and each.requires_grad for each, found in shared)
-        return tracked and torch.is_grad_enabled() and any(map(is_timed, operands))
 
     def _mark(self, outputs: list[Any], operands: list[Any], targets: list[Any], found: Any, attach: Any) -> None:
         if self._made is not None and self._on_placeholders is None:
             found, key = self._made
             attach = lambda tensors: replay.attach(tensors[0], self._recipe_for(key, tensors[0]))  # noqa: E731
-        others = [taint.marks_of(each) for each in operands if taint_of(each) is None and not targets]
+        others = [storage_of(each) for each in operands if taint_of(each) is None and not targets]
         for each in outputs:
-            if not any(taint.marks_of(each) is marks for marks in others):  # as y.type_as(x) may be y itself
+            if not any(storage_of(each) is storage for storage in others):  # as y.type_as(x) may be y itself
                 old = taint_of(each)
                 self._taint(each, old if old is not None and old.level > found.level else found)
         if attach is not None and found.level > Level.DERIVED:
@@ -410,9 +394,9 @@ class Watch:
         args, kwargs = mapped(lambda each: wholes[id(each)], (args, kwargs))
         result = self._watched(func, args, kwargs, False)
         if self._forward is not None:
-            outputs = [taint.marks_of(each) for each in tensors_in((result,))]
+            outputs = [storage_of(each) for each in tensors_in((result,))]
             for each in filter(is_timed, operands):
-                if wholes[id(each)] is not each and any(taint.marks_of(wholes[id(each)]) is marks for marks in outputs):
+                if wholes[id(each)] is not each and any(storage_of(wholes[id(each)]) is storage for storage in outputs):
                     self._forward.copies += [(one._local, write_count(one._local)) for one in (each, wholes[id(each)])]
         return targets[0] if targets and result is wholes[id(targets[0])] else result
 
@@ -424,11 +408,14 @@ class Watch:
             return alias(tensor, layout.mesh._base)
         if layout.mesh is not self.mesh:
             raise Crossing(EXPIRED)
-        crossing = self._next_crossing()
+        forward = self._forward
+        crossing = forward and forward.next_crossing()
         if (value := self.known(tensor)) is not None:
             copy: Any = lifted(value, self._base).clone()
-            taint.marks_of(copy)[_OWNED] = self._forward
+            own(copy, self._forward)
             return replay.attach(copy, replay.Recipe(lambda: value))
+        if forward is None:
+            raise Whole(self._where())
         if tensor._mirror is not None:
             tensor._mirror.refresh()
         whole, old = layout.timeless, taint_of(tensor)
@@ -438,45 +425,11 @@ class Watch:
                 raise Whole(self._where())
             op = Place(whole.local_shape, part_within(layout, whole))
             if for_an_op and not (old and old.level == Level.MISSING):
-                self._note_gather(whole, asked)
+                forward.note_gather(whole, self._where())
+                self.warning = self.warning or (None if asked else self._where())
         unknown = old is not None and old.level > Level.DERIVED
-        value, found, _ = self._cross(crossing, tensor._local, op, unknown)
+        value, found, _ = forward.cross(crossing, tensor._local, op, unknown)
         return self._taint(wrap(value, whole), old if old and unknown else found)
-
-    def _note_gather(self, whole: Layout, asked: bool) -> None:
-        forward = self._forward
-        if forward is None or forward.blocks or whole.shape.numel() > _LARGEST_GATHER * self._base.size():
-            raise Whole(self._where())
-        forward.gathered = forward.gathered or self._where()
-        if not asked:
-            self.warning = self.warning or self._where()
-
-    def _next_crossing(self) -> Hashable:
-        """Every crossing is counted, replayed or not, so that it has the same number in each pass."""
-        if self._forward is None:
-            return None
-        site = (self._forward.stage, Site.here())
-        self._forward.counts[site] += 1
-        return site, self._forward.counts[site]
-
-    def _cross(
-        self, crossing: Hashable, term: Tensor, op: str | Place, unknown: bool
-    ) -> tuple[Tensor, Taint, Hashable]:
-        """The total or its placeholder, with its taint and its key. A term that is `unknown` is not recorded."""
-        forward, place = self._forward, op if isinstance(op, Place) else None
-        if forward is None or (in_custom_function() and not unknown):
-            raise Whole(self._where())
-        key = (crossing, term.dtype, (op, term.shape) if place is None else place.shape)
-        tracked = term.requires_grad and torch.is_grad_enabled()
-        if tracked and not unknown and forward.terms.feed(term):
-            raise Whole(self._where())
-        total = None if unknown else self.totals.add(key, term, op)
-        value = total
-        if value is None:
-            value = term.detach() if place is None else term.new_zeros(place.shape)
-        forward.knew_a_term |= tracked and total is not None
-        value = forward.terms.tied(key, term, value, place) if tracked else value.clone()
-        return value, _UNKNOWN if unknown else forward.linear if total is None else _DERIVED, key
 
 
 def _sums_here(operand: Any) -> bool:
@@ -489,10 +442,3 @@ def _sums_here(operand: Any) -> bool:
 def _needs_no_peer(operands: list[Any]) -> bool:
     """Whether the op could be replayed after the step, when a rank may be the only one that has kept its result."""
     return all(not is_timed(each) and each._layout.timeless.is_whole for each in operands if type(each) is DTensor)
-
-
-def _takes(target: Tensor, found: Taint) -> bool:
-    """Whether a placeholder may be written to `target`. A plain one's other views would go unwatched."""
-    if type(target) is not Tensor:
-        return type(target) is TaintedPlain or type(target) is DTensor
-    return (found.level == Level.MISSING or taint.marks_of(target).get(_OWNED) is True) and owns_storage(target)
