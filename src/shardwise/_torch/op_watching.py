@@ -1,5 +1,6 @@
 """Shows each primitive op that runs to a function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,12 +24,14 @@ class WatchOps(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        written = [
-            args[place] if place < len(args) else kwargs.get(argument.name)
-            for place, argument in enumerate(func._schema.arguments)
-            if argument.alias_info is not None and argument.alias_info.is_write
-        ]
+        written = [args[place] if place < len(args) else kwargs.get(name) for place, name in _written_by(func)]
         return self._handle(Op(func, func.overloadpacket.__name__, func.is_view, written), args, kwargs)
+
+
+@functools.cache
+def _written_by(func: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(func._schema.arguments)
+    return [(place, each.name) for place, each in arguments if each.alias_info is not None and each.alias_info.is_write]
 
 
 def in_custom_function() -> bool:

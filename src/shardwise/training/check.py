@@ -18,6 +18,7 @@ from shardwise.runtime import record, simulate
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.loss import LossFn, WeightFn
 from shardwise.training.models.signature import Signature, own_loss
+from shardwise.training.multiplications import counting
 from shardwise.training.parallelize import parallelize
 from shardwise.training.pretrained.load import Reader
 from shardwise.training.report import RankUse, Report
@@ -29,10 +30,13 @@ _SMALLEST_SCALE = 1e-2  # of the largest gradient; one that is zero but for roun
 _PIPELINE_OPTIONS = ("microbatches", "schedule", "cuts", "sample")
 
 
-class _Reference(NamedTuple):
+class Reference(NamedTuple):
+    """The plain model's step."""
+
     loss: Tensor
     gradients: dict[str, Tensor]
     outputs: dict[str, list[list[Tensor]]]  # by module, for each call; in the order in which modules first returned
+    multiplications: int
 
 
 class _Outcome(NamedTuple):
@@ -42,6 +46,7 @@ class _Outcome(NamedTuple):
     errors: dict[str, float]  # of the gradients that it holds
     fallbacks: list[str]
     use: RankUse
+    multiplications: int
 
 
 def check(
@@ -65,7 +70,7 @@ def check(
     if not isinstance(batch, Mapping):
         raise TypeError(f"The batch must be a mapping of the model's keyword arguments, not {type(batch).__name__}.")
     model = _without_dropout(model)
-    reference = _plain_step(_with_weights(model, options.get("weights")), batch, loss_fn)
+    reference = plain_step(_with_weights(model, options.get("weights")), batch, loss_fn)
     if tolerance is None:
         dtypes = {options.get("compute_dtype"), *(each.dtype for each in model.parameters())}
         tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)  # type: ignore[arg-type]
@@ -73,13 +78,33 @@ def check(
     def step(own: Any, own_batch: Mapping[str, Any]) -> Tensor:
         return own.forward_backward(own_batch, loss_fn=loss_fn, weight_fn=weight_fn)
 
+    report = compare(model, batch, mesh, options, step, reference, tolerance)
+    if not report.ok:
+        report.module = _first_wrong_output(model, batch, sizes, options, step, reference, tolerance)
+        report.in_backward = report.module is None
+        if report.in_backward:
+            report.module = _first_wrong_gradient(report, list(reference.outputs))
+    return report
+
+
+def compare(
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    mesh: str,
+    options: dict[str, Any],
+    step: Callable[..., Tensor],
+    reference: Reference,
+    tolerance: float,
+) -> Report:
+    """Simulates `step(model, batch)` on the mesh, with the model in its present mode."""
+
     def run(rank: int, own: nn.Module, own_batch: Mapping[str, Any]) -> _Outcome:
         return _compared_step(parallelize(own, make_mesh(mesh), **options), own_batch, step, reference)
 
-    outcomes = simulate(run, (model, batch), ranks=math.prod(sizes.values()))
+    outcomes = simulate(run, (model, batch), ranks=math.prod(parse_mesh(mesh).values()))
     errors = {name: max(each.errors.get(name, 0.0) for each in outcomes) for name in reference.gradients}
     loss_error = max(_error(torch.tensor(each.loss, dtype=torch.float64), reference.loss) for each in outcomes)
-    report = Report(
+    return Report(
         mesh=mesh,
         tolerance=tolerance,
         loss=outcomes[0].loss,
@@ -88,13 +113,8 @@ def check(
         gradient_errors=errors,
         fallbacks=list(dict.fromkeys(text for each in outcomes for text in each.fallbacks)),
         ranks=[each.use for each in outcomes],
+        work=[each.multiplications / max(reference.multiplications, 1) for each in outcomes],
     )
-    if not report.ok:
-        report.module = _first_wrong_output(model, batch, sizes, options, step, reference, tolerance)
-        report.in_backward = report.module is None
-        if report.in_backward:
-            report.module = _first_wrong_gradient(report, list(reference.outputs))
-    return report
 
 
 def _without_dropout(model: nn.Module) -> nn.Module:
@@ -136,12 +156,12 @@ def _watch_outputs(model: nn.Module, see: Callable[[str, list[Tensor]], None]) -
         module.register_forward_hook(hook_for(name))
 
 
-def _plain_step(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFn | None) -> _Reference:
+def plain_step(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFn | None) -> Reference:
     signature, batch = Signature(model), copy.deepcopy(batch)
     outputs: dict[str, list[list[Tensor]]] = defaultdict(list)
     _watch_outputs(model, lambda name, tensors: outputs[name].append([each.detach().clone() for each in tensors]))
     arguments = {key: value for key, value in batch.items() if loss_fn is None or signature.takes(key)}
-    with torch.enable_grad(), torch.random.fork_rng([]):
+    with torch.enable_grad(), torch.random.fork_rng([]), counting() as count:
         output = model(**arguments | signature.cache_off())
         loss = own_loss(output) if loss_fn is None else loss_fn(output, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
@@ -151,11 +171,11 @@ def _plain_step(model: nn.Module, batch: Mapping[str, Any], loss_fn: LossFn | No
         loss.backward()
     trained = ((name, each) for name, each in model.named_parameters() if each.requires_grad)
     gradients = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in trained}
-    return _Reference(loss.detach().reshape(()), gradients, dict(outputs))
+    return Reference(loss.detach().reshape(()), gradients, dict(outputs), count.total)
 
 
-def _compared_step(model: Any, batch: Any, step: Callable[..., Tensor], reference: _Reference) -> _Outcome:
-    with record() as log, warnings.catch_warnings(record=True) as caught:
+def _compared_step(model: Any, batch: Any, step: Callable[..., Tensor], reference: Reference) -> _Outcome:
+    with record() as log, warnings.catch_warnings(record=True) as caught, counting() as count:
         warnings.simplefilter("always", FallbackWarning)
         loss = step(model, batch)
     fallbacks = []
@@ -178,7 +198,7 @@ def _compared_step(model: Any, batch: Any, step: Callable[..., Tensor], referenc
     traffic: Counter[str] = Counter()
     for event in log:
         traffic[event.op] += event.nbytes
-    return _Outcome(loss.item(), errors, fallbacks, RankUse(weight_bytes, len(log), dict(traffic)))
+    return _Outcome(loss.item(), errors, fallbacks, RankUse(weight_bytes, len(log), dict(traffic)), count.total)
 
 
 def _first_wrong_output(
@@ -187,7 +207,7 @@ def _first_wrong_output(
     sizes: dict[str, int],
     options: dict[str, Any],
     step: Callable[..., Tensor],
-    reference: _Reference,
+    reference: Reference,
     tolerance: float,
 ) -> str | None:
     """Runs again without stages and microbatches, so that each module sees the whole batch, as the plain one did."""
@@ -199,13 +219,13 @@ def _first_wrong_output(
         calls, wrong = {name: iter(each) for name, each in reference.outputs.items()}, []
 
         @torch.no_grad()
-        def compare(name: str, tensors: list[Tensor]) -> None:
+        def see(name: str, tensors: list[Tensor]) -> None:
             for found, expected in zip(tensors, next(calls.get(name, iter(())), ()), strict=False):
                 whole = found.full_tensor() if isinstance(found, DTensor) else found
                 if not _error(whole, expected) <= tolerance:
                     wrong.append(name)
 
-        _watch_outputs(own, compare)
+        _watch_outputs(own, see)
         with warnings.catch_warnings(action="ignore"):
             step(own, own_batch)
         return wrong

@@ -27,6 +27,7 @@ class Report:
     gradient_errors: dict[str, float]  # by parameter name
     fallbacks: list[str]
     ranks: list[RankUse]
+    work: list[float]  # each rank's multiplications, as a share of one device's
     module: str | None = None  # the name of the first one that differs; "" is the model itself
     in_backward: bool = False  # whether that module differs only in its weights' gradients
 
@@ -53,12 +54,12 @@ class Report:
             *self._differences(),
             "Ops that fell back to gathering:" + ("" if self.fallbacks else " none."),
             *(f"  {text}" for text in self.fallbacks),
-            f"{'rank':>4}  {'weights':>9}  {'traffic':>9}  {'calls':>5}",
+            f"{'rank':>4}  {'work':>5}  {'weights':>9}  {'traffic':>9}  {'calls':>5}",
         ]
         for rank, (weight_bytes, calls, traffic) in enumerate(self.ranks):
             ops = ", ".join(f"{op} {_size(traffic[op])}" for op in sorted(traffic, key=lambda op: -traffic[op])[:3])
-            line = f"{rank:>4}  {_size(weight_bytes):>9}  {_size(sum(traffic.values())):>9}  {calls:>5}  {ops}"
-            lines.append(line.rstrip())
+            sizes = f"{_size(weight_bytes):>9}  {_size(sum(traffic.values())):>9}"
+            lines.append(f"{rank:>4}  {self.work[rank]:>5.0%}  {sizes}  {calls:>5}  {ops}".rstrip())
         return "\n".join(lines)
 
     def _differences(self) -> list[str]:

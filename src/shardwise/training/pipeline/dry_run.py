@@ -14,6 +14,7 @@ from shardwise._torch.op_watching import Op, WatchOps, in_custom_function
 from shardwise._torch.pytree import tree_leaves, tree_map
 from shardwise.training.models.blocks import Block, find_blocks
 from shardwise.training.models.signature import keep_padding
+from shardwise.training.multiplications import PRODUCTS, multiplications
 from shardwise.training.pipeline.stubs import Stubs, pack, unpack
 from shardwise.training.rng import host_state, set_host_state
 from shardwise.training.state import TensorInfo
@@ -23,9 +24,7 @@ _SHAPE_ONLY = {
     *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
 _SHAPED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive"}
-# The place of the operand that gives each product's inner length.
-_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}
-_NOT_WORTH_RUNNING = {*_PRODUCTS, "convolution", "_scaled_dot_product_flash_attention_for_cpu"}
+_NOT_WORTH_RUNNING = {*PRODUCTS, "convolution", "_scaled_dot_product_flash_attention_for_cpu"}
 
 
 class Source(NamedTuple):
@@ -152,10 +151,7 @@ class _Tracer:
             result = op.run(*args, **kwargs)
         if op.is_view or op.name in _SHAPE_ONLY:
             return result
-        if op.name in _PRODUCTS:
-            self.flow.costs[-1] += result.numel() * args[_PRODUCTS[op.name]].shape[-1]
-        elif op.name == "convolution":
-            self.flow.costs[-1] += result.numel() * args[1].shape[1:].numel()
+        self.flow.costs[-1] += multiplications(op.name, args, result)
         sources = self._sources_of(tree_leaves((args, kwargs)))
         for kind, index in sources:
             if kind == "weight":
@@ -178,8 +174,8 @@ def _storages(values: Iterable[Any]) -> list[Any]:
 
 
 def _zeros_for(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if op.name in _PRODUCTS:
-        left, right = args[_PRODUCTS[op.name] :][:2]
+    if op.name in PRODUCTS:
+        left, right = args[PRODUCTS[op.name] :][:2]
         return left.new_zeros((*left.shape[:-1], right.shape[-1]))
     meta_args, meta_kwargs = tree_map(
         lambda each: each.to("meta") if isinstance(each, Tensor) else each, (args, kwargs)
