@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import shardwise as sw
 from shardwise.cli import byte_model
+from shardwise.cli.data import chats
 from shardwise.cli.data.documents import Document
 
 _NEEDS_EXTRA = "A Hugging Face model needs transformers. Install it with: pip install 'shardwise[hf]'"
@@ -31,6 +32,9 @@ class Source(ABC):
     lr: float  # the default that suits the model
     max_length: int | None = None
     modules: tuple[str, ...] = ()  # slow imports that every rank will need
+
+    def __init__(self) -> None:
+        self.left_out: dict[str, int] = {}  # fields that the chat template does not write, each with its first line
 
     @abstractmethod
     def build(self, length: int, dropout: float | None, axes: Collection[str], *, whole: bool) -> Built:
@@ -74,6 +78,7 @@ class Pretrained(Source):
 
         if importlib.util.find_spec("transformers") is None:
             raise ValueError(_NEEDS_EXTRA)
+        super().__init__()
         self.name = name
         path = _config_file(name)
         try:
@@ -111,10 +116,10 @@ class Pretrained(Source):
     def encode(self, document: Document) -> list[int]:
         tokenizer = self._tokenizer
         if not isinstance(document.content, str) and tokenizer.chat_template:
-            try:
-                return self._tokens(tokenizer.apply_chat_template(document.content, tokenize=False), special=False)
-            except Exception as error:  # a template may raise anything
-                raise ValueError(f"the model's chat template refuses these messages: {error}") from None
+            text = chats.render(tokenizer, document.content)
+            for field in chats.left_out(tokenizer, document.content, text):
+                self.left_out.setdefault(field, document.line)
+            return self._tokens(text, special=False)
         tokens, end = self._tokens(document.plain_text(), special=True), tokenizer.eos_token_id
         return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
 

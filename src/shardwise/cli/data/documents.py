@@ -1,6 +1,7 @@
 """Reads documents from `.txt` and `.jsonl` files as people save them, a block at a time."""
 
 import codecs
+import contextlib
 import itertools
 import json
 import math
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple, TextIO
 
 import charset_normalizer
 
+from shardwise.cli.data.chats import Chat, Message
+
 MAX_LINE_CHARACTERS = 10_000_000
 MAX_NESTING = 64
 _BLOCK_CHARACTERS = 32_000
@@ -20,8 +23,6 @@ _BESIDES_UTF8 = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _NO_SURROGATES = bytes.maketrans(bytes(range(0xD8, 0xE0)), b"\xd0" * 8)
 _INVISIBLE = "\ufeff\x1a"  # a byte-order mark, also in the middle of joined files, and DOS's end-of-file mark
 
-Chat = list[dict[str, str]]
-
 
 class Document(NamedTuple):
     content: str | Chat
@@ -30,7 +31,11 @@ class Document(NamedTuple):
     def plain_text(self) -> str:
         if isinstance(self.content, str):
             return self.content
-        return "\n".join(f"{message['role']}: {message['content']}" for message in self.content)
+        return "\n".join(f"{role}: {said}" for role, said in self.content.lines())
+
+    def outline(self) -> str:
+        """The text that sizes blocks and is fingerprinted. Stored runs depend on it, so it may never change."""
+        return self.content if isinstance(self.content, str) else Document(self.content.bare(), 0).plain_text()
 
 
 class Corpus:
@@ -122,7 +127,7 @@ class TextFile(Corpus):
                 if not line:
                     return
                 document = Document(self._content(line), number)
-                text = document.plain_text()
+                text = document.outline()
                 encoded = text.encode()
             except UnicodeError:
                 raise ValueError(
@@ -150,7 +155,7 @@ class TextFile(Corpus):
         if isinstance(value, str):
             return value
         if isinstance(value, list):
-            return [_message(item, field) for item in value]
+            return _chat([_message(item, field) for item in value], _folded(record))
         raise ValueError(f"the field {field!r} holds {_shown(value)}, not text or a list of chat messages.")
 
 
@@ -204,16 +209,35 @@ def _find_field(record: dict[str, Any], asked: str | None) -> str:
     )
 
 
-def _message(item: Any, field: str) -> dict[str, str]:
-    fields = {key.strip().casefold(): value for key, value in item.items()} if isinstance(item, dict) else {}
-    role, content = fields.get("role"), fields.get("content")
+def _folded(record: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().casefold(): value for key, value in record.items()}
+
+
+def _chat(messages: list[Message], fields: dict[str, Any]) -> Chat:
+    system, tools = fields.get("system") or "", fields.get("tools") or None
+    if not isinstance(system, str):
+        raise ValueError(f"the field 'system' holds {_shown(system)}, not text.")
+    if isinstance(tools, str):
+        with contextlib.suppress(json.JSONDecodeError):
+            tools = json.loads(tools)
+    if not isinstance(tools, list | None):
+        raise ValueError(f"the field 'tools' holds {_shown(tools)}, not a list of tools.")
+    repeated = messages and (messages[0]["role"], messages[0].get("content")) == ("system", system)
+    return Chat(messages, "" if repeated else system, tools or None)
+
+
+def _message(item: Any, field: str) -> Message:
+    # Tables give every message every field, with nulls, and templates ask only whether a field is there.
+    given = _folded(item) if isinstance(item, dict) else {}
+    message = {key: value for key, value in given.items() if key == "content" or value not in (None, [])}
+    role, content = message.get("role"), message.get("content")
     if isinstance(content, list) and all(isinstance(part, dict) and type(part.get("text")) is str for part in content):
-        content = "".join(part["text"] for part in content)
-    if not (isinstance(role, str) and isinstance(content, str)):
+        message["content"] = content = "".join(part["text"] for part in content)
+    if not (isinstance(role, str) and (isinstance(content, str) or (content is None and "tool_calls" in message))):
         raise ValueError(
             f'each chat message of {field!r} needs a "role" and a "content" of text, unlike {_shown(item)}.'
         )
-    return {"role": role.strip().lower(), "content": content}  # a chat template may skip a role that it does not know
+    return message | {"role": role.strip().lower()}  # a chat template may skip a role that it does not know
 
 
 def _shown(value: Any) -> str:

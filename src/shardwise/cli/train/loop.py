@@ -75,6 +75,7 @@ class _Rank:
         self.timeline = Timeline(keep_spans=training.trace is not None)
         self.step = 0
         self.saved_step = 0
+        self.warned: set[str] = set()
         self.losses: list[float] = []  # of the first steps of a new run
         if training.resume and training.folder and training.folder.has_progress():
             self._load(training.folder)
@@ -117,6 +118,7 @@ class _Rank:
                 began = time.perf_counter()
                 with self.timeline.step(self.step):
                     batch = next(self.batches)
+                    self._warn_of_left_out_fields()
                     loss = self._learn(batch)
                     stop = _largest(max(signals, default=0))
                 seconds = time.perf_counter() - began
@@ -124,6 +126,15 @@ class _Rank:
                     self._save(training.folder)
                 self.display.step(self.step, loss, int(batch["attention_mask"].sum()), seconds)
         return stop
+
+    def _warn_of_left_out_fields(self) -> None:
+        for field, line in self.training.source.left_out.items():
+            if field not in self.warned:
+                self.warned.add(field)
+                self.display.line(
+                    f"warning: {self.training.corpus.name}, line {line}: the model's chat template leaves out "
+                    f"{field!r}, so it is not trained on. Choose a model whose template writes it."
+                )
 
     def _learn(self, batch: dict[str, Tensor]) -> float:
         inputs = {key: value.to(current().device) for key, value in self.training.source.inputs(batch).items()}

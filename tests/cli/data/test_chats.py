@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from shardwise.cli.data import chats
+from shardwise.cli.data.documents import TextFile
+
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+ROW = {
+    "system": "Be brief.",
+    "tools": [{"name": "add"}],
+    "messages": [
+        {"role": "user", "content": "Sum?", "tool_calls": None},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "tool", "content": "1"},
+        {"role": "assistant", "content": "One.", "reasoning_content": "Easy."},
+    ],
+}
+PLAIN = "{% for m in messages if m.role != 'system' %}{{ m.role + ':' + m.content }};{% endfor %}"
+FULL = (
+    "{{ tools[0].name if tools }};{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}{{ m.content or '' }}"
+    "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.name }}(){% endif %};{% endfor %}"
+)
+
+
+@pytest.fixture
+def document(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(ROW))
+    return TextFile(tmp_path / "a.jsonl").read(0)[0]
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "missing"),
+    [
+        (FULL, "add;system:Be brief.;user:Sum?;assistant:add();tool:1;assistant:Easy.One.;", []),
+        (PLAIN, "user:Sum?;assistant:;tool:1;assistant:One.;", ["system", "tools", "tool_calls", "reasoning_content"]),
+    ],
+)
+def test_every_field_reaches_the_template_or_is_reported(template, text, missing, document, tiny_llama):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama, chat_template=template)
+    assert chats.render(tokenizer, document.content) == text
+    assert list(chats.left_out(tokenizer, document.content, text)) == missing
+
+
+def test_without_a_template_every_field_is_written_out(document):
+    assert document.plain_text().splitlines() == [
+        'tools: [{"name": "add"}]',
+        "system: Be brief.",
+        "user: Sum?",
+        f"assistant: {json.dumps([CALL])}",
+        "tool: 1",
+        "assistant: Easy.",
+        "One.",
+    ]
