@@ -67,6 +67,7 @@ class Task:
     weights: list[float] | None = None  # of the microbatches, if each is seen alone
     watch: Watch | None = None
     modules: ModuleState | None = None
+    kind: Any = None  # what is likely to decide whether its samples can be taken apart
 
     @property
     def totals(self) -> Totals:
