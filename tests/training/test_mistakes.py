@@ -54,7 +54,7 @@ def test_models_that_cannot_be_taken_over():
 
 def test_a_copy_that_is_made_too_late():
     model = small.seeded(small.mlp)
-    on_every_rank(TypeError, "cannot be copied", lambda model, mesh: copy.deepcopy(sw.parallelize(model, mesh)), model)
+    on_every_rank(TypeError, "cannot be pickled", lambda model, mesh: copy.copy(sw.parallelize(model, mesh)), model)
 
 
 BATCH = small.tagging(8)

@@ -45,6 +45,7 @@ def simulate(fn: Callable[..., Result], args: Sequence[Any] = (), *, ranks: int)
                 world.enter_simulated(simulation.fabrics[rank])
                 with torch.autograd.set_multithreading_enabled(False):  # backward must stay on this rank's thread
                     results[rank] = fn(rank, *copies[rank])
+                world.finish_work()
         except BaseException as error:
             if not is_clean_exit(error):
                 failures.append((rank, error))

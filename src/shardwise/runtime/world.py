@@ -2,7 +2,9 @@
 
 import atexit
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -25,6 +27,7 @@ class World:
         self.device = device
         self.fabric = fabric
         self.state: dict[Any, Any] = {}
+        self.unfinished: list[Any] = []  # work in the background; `wait()` ends one, and takes it off this list
         self.group = fabric.group
         self.everyone = fabric.group(tuple(range(fabric.size)))
 
@@ -95,6 +98,13 @@ def is_simulated() -> bool:
     return _thread.world is not None
 
 
+def finish_work(chosen: Callable[[Any], bool] = lambda work: True) -> None:
+    """Waits for what this rank has left running in the background, and raises if that failed."""
+    world = _thread.world or _world
+    for work in list(filter(chosen, world.unfinished)) if world is not None else ():
+        work.wait()
+
+
 def leave(fate: str) -> None:
     """Tells the peers, if this process has joined a job, why it is about to end."""
     if _world is not None:
@@ -157,6 +167,12 @@ def _join(timeout: float | None) -> World:
 def _close() -> None:
     global _process_group, _pid
     if _world is not None and _pid == os.getpid():
+        try:
+            finish_work()
+        except Exception:  # Python would end with the status 0 all the same
+            traceback.print_exc()
+            sys.stderr.flush()
+            os._exit(1)
         _process_group, _pid = None, 0
         _world.fabric.close()
 

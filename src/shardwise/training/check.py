@@ -70,7 +70,9 @@ def check(
     if not isinstance(batch, Mapping):
         raise TypeError(f"The batch must be a mapping of the model's keyword arguments, not {type(batch).__name__}.")
     model = _without_dropout(model)
-    reference = plain_step(_with_weights(model, options.get("weights")), batch, loss_fn)
+    reference = plain_step(
+        _with_weights(model, *map(options.get, ("weights", "revision", "subfolder"))), batch, loss_fn
+    )
     if tolerance is None:
         dtypes = {options.get("compute_dtype"), *(each.dtype for each in model.parameters())}
         tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in dtypes)  # type: ignore[arg-type]
@@ -129,14 +131,14 @@ def _without_dropout(model: nn.Module) -> nn.Module:
 
 
 @torch.no_grad()
-def _with_weights(model: nn.Module, weights: Any) -> nn.Module:
+def _with_weights(model: nn.Module, weights: Any, *place: Any) -> nn.Module:
     model = copy.deepcopy(model)
     infos = tensor_infos(model)
     if weights is None:
         if any(getattr(*info.slots[0]).is_meta for info in infos):
             raise ValueError("The model is on the meta device and has no values. Say where to read them with weights=.")
         return model
-    read = Reader(model, infos, weights)
+    read = Reader(model, infos, weights, *place)
     for info in infos:
         value = read(info, None)
         if info.is_parameter:

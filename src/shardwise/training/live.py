@@ -24,6 +24,7 @@ from shardwise.collectives import all_gather_object
 from shardwise.errors import ShardwiseError
 from shardwise.pipelining import Pipe
 from shardwise.tensor.dtensor import DTensor
+from shardwise.training import copying
 from shardwise.training.direct_calls import stop_serving
 from shardwise.training.distribute import is_placed, make_plain
 from shardwise.training.fsdp.hooks import stop_gathering
@@ -47,7 +48,7 @@ class LiveModel:
         self._replaced: dict[str, Any] = {}  # what the model had under the names of our methods, or None
         self._stale = False
         self._install(plan, read, None)
-        state.refresh = self.refresh
+        state.refresh, state.bare_copy = self.refresh, self.bare_copy
 
     def add(self, methods: Mapping[str, Any]) -> None:
         attributes = vars(self._state.model)
@@ -91,6 +92,23 @@ class LiveModel:
             return result
 
         return call
+
+    def bare_copy(self, value_of: Callable[[TensorInfo], Tensor], memo: dict[int, Any]) -> nn.Module:
+        with self._without_methods():
+            return copying.bare_copy(self._state, self._hooks, value_of, memo)
+
+    def copy(self, install: Callable[..., None], memo: dict[int, Any]) -> nn.Module:
+        """Another model with the same plan and the same shards."""
+        self.refresh()
+        state, twin = self._state, self.bare_copy(copying.weightless, memo)
+        infos = {info.names[0]: info for info in tensor_infos(twin)}
+        ordered = [infos[info.names[0]] for info in state.infos]
+        install(twin, ordered, state.mesh, self._plan, self._options, copying.Shards(state), state.device)
+        for new, old in zip(ordered, state.infos, strict=True):
+            new.holders = old.holders
+            if old.held:
+                memo[id(old.tensor)] = new.tensor
+        return twin
 
     @never_compiled
     def refresh(self) -> None:

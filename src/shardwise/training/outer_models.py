@@ -25,30 +25,39 @@ def watch_wrappers() -> None:
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is not None and huggingface.is_peft_class(type(parent)) and (states := states_in(child)):
-        _add_methods(parent, states[0])
+    if child is not None and huggingface.is_peft_class(type(parent)) and states_in(child):
+        # Partials, so that a deep copy of the wrapper has methods of its own.
+        vars(parent).update({name: functools.partial(method, parent) for name, method in _METHODS.items()})
 
 
-def _add_methods(outer: nn.Module, state: State) -> None:
-    def training(method: str) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if huggingface.learns_prompts(outer):
-                raise ShardwiseError(
-                    "This adapter works outside the model that is on the mesh, where a step does not run it. "
-                    "Call get_peft_model first, and pass its result to sw.parallelize."
-                )
-            return getattr(state.model, method)(*args, **kwargs)
+def _state_of(outer: nn.Module) -> State:
+    return dataclasses.replace(states_in(outer)[0], model=outer)
 
-        return call
 
-    def clip_grad_norm_(*args: Any, **kwargs: Any) -> Tensor:
-        return clip_grad_norm(inventory(outer) or state, *args, **kwargs)
+def _step(method: str, outer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if huggingface.learns_prompts(outer):
+        raise ShardwiseError(
+            "This adapter works outside the model that is on the mesh, where a step does not run it. "
+            "Call get_peft_model first, and pass its result to sw.parallelize."
+        )
+    return getattr(states_in(outer)[0].model, method)(*args, **kwargs)
 
-    def full_state_dict() -> dict[str, Tensor]:
-        return save.full_state_dict(dataclasses.replace(state, model=outer))
 
-    def save_pretrained(folder: str | PathLike[str], **options: Any) -> None:
-        save.save_pretrained(dataclasses.replace(state, model=outer), folder, **options)
+def _clip(outer: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+    return clip_grad_norm(inventory(outer) or _state_of(outer), *args, **kwargs)
 
-    vars(outer).update({method: training(method) for method in ("forward_backward", "evaluate")})
-    vars(outer).update({each.__name__: each for each in (clip_grad_norm_, full_state_dict, save_pretrained)})
+
+def _save(outer: nn.Module, /, folder: str | PathLike[str], **options: Any) -> None:
+    if states_in(outer):
+        save.save_pretrained(_state_of(outer), folder, **options)
+    else:  # a plain copy
+        type(outer).save_pretrained(outer, folder, **options)  # type: ignore[attr-defined]
+
+
+_METHODS: dict[str, Any] = {
+    "forward_backward": functools.partial(_step, "forward_backward"),
+    "evaluate": functools.partial(_step, "evaluate"),
+    "clip_grad_norm_": _clip,
+    "full_state_dict": lambda outer: save.full_state_dict(_state_of(outer)),
+    "save_pretrained": _save,
+}

@@ -16,6 +16,7 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.placements import Placement
 from shardwise.training import mixed_precision
 from shardwise.training.activation_checkpointing import recomputed
+from shardwise.training.copying import Copier
 from shardwise.training.direct_calls import forward_of, serve_direct_calls
 from shardwise.training.distribute import distribute_weights
 from shardwise.training.fsdp.hooks import GatheredWeights
@@ -47,6 +48,8 @@ def parallelize(
     recompute: bool = False,
     sample: Mapping[str, Any] | None = None,
     row_dims: Mapping[str, int | None] | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Any:
     """Spreads `model`, an nn.Module or a Pipe, over the axes dp, fsdp, tp, sp and pp of `mesh`, and returns it.
 
@@ -65,25 +68,39 @@ def parallelize(
         recompute: Activation checkpointing: whether blocks keep only their inputs, and run again in backward.
         sample: A small batch, from which a pipeline learns each stage's weights if it cannot guess the model's inputs.
         row_dims: The batch dim, by batch key, or None for a tensor that has none. It decides speed and memory alone.
+        revision: For `weights` on the hub: a branch, tag or commit.
+        subfolder: Where in `weights` the files are, such as "transformer" in a diffusers pipeline.
     """
     _check_model(model, weights)
     sizes, world = _axis_sizes(mesh), mesh._world
     device = world.device if world.device.type == mesh.device_type else torch.device(mesh.device_type)
     infos = tensor_infos(model)
-    read = None if weights is None else load.Reader(model, infos, weights)
+    read = None if weights is None else load.Reader(model, infos, weights, revision, subfolder)
     options = Options(
         microbatches, schedule, cuts, plan, seq_dims, attention, compute_dtype, recompute, sample, row_dims
     )
     # Planning does not communicate, so all ranks find a mistake alike. Nor has the model been changed yet, but to untie
     # what the weights give different values.
     chosen = make_plan(model, sizes, options, device)
-    state = _new_state(model, infos, mesh, chosen, device)
-    live = LiveModel(state, chosen, options, _apply, read)
+    _install(model, infos, mesh, chosen, options, read, device)
+    return model
+
+
+def _install(
+    model: nn.Module,
+    infos: list[TensorInfo],
+    mesh: DeviceMesh,
+    plan: ParallelPlan,
+    options: Options,
+    read: Any,
+    device: torch.device,
+) -> None:
+    state = _new_state(model, infos, mesh, plan, device)
+    live = LiveModel(state, plan, options, _apply, read)
     _add_methods(state, live)
     watch_wrappers()
     if state.pipeline.size > 1:
         watch_tools(state)
-    return model
 
 
 def _apply(plan: ParallelPlan, state: State, read: load.Reader | None, sources: Mapping[str, int] | None) -> Steps:
@@ -103,6 +120,7 @@ def _add_methods(state: State, live: LiveModel) -> None:
     model = state.model
     methods = {
         STATE_ATTRIBUTE: state,
+        "__reduce_ex__": Copier(functools.partial(live.copy, _install)),
         "forward": functools.wraps(model.forward)(functools.partial(live.step, "forward")),
         "forward_backward": live.method("forward_backward"),
         "clip_grad_norm_": functools.partial(clip_grad_norm, state),

@@ -48,6 +48,7 @@ class State:
     last_stage: int = 0  # its place on the pp axis
     busy: bool = False  # whether a call of the model, or of a part of it, is running
     refresh: Callable[[], None] = lambda: None  # places what the model has gained since its last call
+    bare_copy: Any = None  # gives a plain copy of the model, from a function for its tensors' values and a memo
 
     def parameters(self) -> list[tuple[TensorInfo, Any]]:
         """The parameters that this rank holds, each a DTensor."""
@@ -55,8 +56,8 @@ class State:
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
-            "A model on a mesh cannot be copied or pickled. Copy it before sw.parallelize, or keep its weights with "
-            "model.full_state_dict() or sw.save."
+            "A model on a mesh cannot be pickled, and a part of it cannot be copied with it. Use copy.deepcopy on the "
+            "whole model, or keep its weights with model.full_state_dict() or sw.save."
         )
 
 

@@ -363,10 +363,10 @@ def test_bad_options(options):
 
 
 @pytest.mark.parametrize(("spec", "dtype"), [("fsdp=2", None), ("dp=2", torch.bfloat16)])
-def test_copying_a_model_with_gathered_weights_is_refused_with_the_reason(spec, dtype):
+def test_a_shallow_copy_of_a_model_with_gathered_weights_is_refused_with_the_reason(spec, dtype):
     def work(rank):
         model = sw.parallelize(torch.nn.Sequential(torch.nn.Linear(2, 2)), sw.make_mesh(spec), compute_dtype=dtype)
-        with pytest.raises(TypeError, match="cannot be copied"):
-            copy.deepcopy(model)
+        with pytest.raises(TypeError, match="cannot be pickled"):
+            copy.copy(model)
 
     sw.simulate(work, ranks=2)

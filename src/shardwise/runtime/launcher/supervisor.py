@@ -102,6 +102,7 @@ def _work(rank: int, orders: Orders) -> int:
     failure = None
     try:
         report = pack_result(pickle.loads(orders.task)())
+        world.finish_work()
     except BaseException as error:
         if os.getpid() != pid:  # a fork of the rank has come back through here
             raise

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from shardwise.errors import CheckpointError
 from shardwise.training.agreement import together
+from shardwise.training.checkpoints.background import finish_saves
 from shardwise.training.checkpoints.manifest import Manifest, check_contents, open_checkpoint
-from shardwise.training.checkpoints.model_state import model_state_of
+from shardwise.training.checkpoints.model_state import Models, model_state_of
 from shardwise.training.checkpoints.optimizer_state import Optimizers, listed, plan_optimizer
 from shardwise.training.checkpoints.rng_state import set_rng_states
 from shardwise.training.checkpoints.shards import ReadPlan
@@ -21,7 +21,7 @@ from shardwise.training.checkpoints.values import decode
 
 
 @torch.no_grad()
-def load(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> Any:
+def load(folder: str | PathLike[str], model: Models, optimizer: Optimizers = None) -> Any:
     """Restores what `save` wrote, on any mesh, and gives its `extra`. The optimizer may be fresh.
 
     Every rank of the model's mesh must call it. If the checkpoint is damaged or does not fit, all of them raise the
@@ -29,11 +29,13 @@ def load(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = 
 
     Args:
         folder: The checkpoint's folder, which every rank must see.
-        model: What `parallelize` returned, or a plain module. Its weights and buffers are filled in place.
+        model: What `parallelize` returned, or a plain module, or a dict with some of the saved models. Weights
+            and buffers are filled in place.
         optimizer: This rank's optimizer, or a list in the saved order. Without it, no optimizer state is read.
     """
     model_state, folder = model_state_of(model), Path(folder)
     group, doing = model_state.group, f"load the checkpoint in {folder}"
+    finish_saves(group)
     index, size = (0, 1) if group is None else (group.index, group.size)
     manifest: Manifest = {}
     descriptors: dict[str, int] = {}

@@ -19,6 +19,7 @@ FORMAT = "shardwise-checkpoint"
 VERSION = 1
 MANIFEST = "shardwise-manifest.json"
 
+_RECEIPT = ".done"
 _DRAFT = f"{MANIFEST}.partial"
 _DATA_FILE = re.compile(r"shardwise-[0-9a-f]{16}-\d+\.safetensors")
 _BLANK_CHECKSUM = b"0" * 64
@@ -59,6 +60,11 @@ def read_manifest(folder: Path) -> Manifest:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{MANIFEST} is damaged: {reason}. {_REMEDY}") from None
     return manifest
+
+
+def receipt_of(path: Path) -> Path:
+    """The file by which a background save tells that a data file is whole."""
+    return path.with_name(path.name + _RECEIPT)
 
 
 def check_size(folder: Path, file: dict[str, Any]) -> None:
@@ -141,7 +147,9 @@ def _sweep(folder: Path) -> None:
     with contextlib.suppress(CheckpointError, OSError):
         used = {file["name"] for file in read_manifest(folder)["files"]} if (folder / MANIFEST).exists() else set()
         for path in folder.iterdir():
-            if path.name == _DRAFT or (_DATA_FILE.fullmatch(path.name) and path.name not in used):
+            if path.name == _DRAFT or (
+                _DATA_FILE.fullmatch(path.name.removesuffix(_RECEIPT)) and path.name not in used
+            ):
                 path.unlink()
 
 

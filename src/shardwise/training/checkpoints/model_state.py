@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,6 +18,12 @@ from shardwise.training.checkpoints.values import decode, encode
 from shardwise.training.inventory import inventory, plain_inventory, states_in
 from shardwise.training.state import TensorInfo
 from shardwise.transport.group import Group
+
+Models = nn.Module | Mapping[str, nn.Module]
+
+
+class _Several(nn.Module):
+    """Holds the models of a dict, whose keys begin their tensors' names."""
 
 
 class ModelState(NamedTuple):
@@ -51,6 +57,11 @@ class ModelState(NamedTuple):
     def plan(self, manifest: Manifest, reads: ReadPlan) -> Callable[[], None]:
         """Plans the reads of the model's tensors, and gives what is left to do after them."""
         keys, extras = names_in(manifest["model"]), names_in(manifest["modules"])
+        if isinstance(self.model, _Several):  # which may want only some of the saved models
+            wanted = tuple(f"{name}." for name in self.model._modules)
+            keys, extras = (
+                {name: table[name] for name in table if f"{name}.".startswith(wanted)} for table in (keys, extras)
+            )
         lost = self._lost_buffers(manifest["model"])
         saved = [info for info in self.infos if info.saved and info not in lost]
         modules = self._modules_with_state()
@@ -105,7 +116,13 @@ class ModelState(NamedTuple):
         return {name: each for name, each in modules if type(each).get_extra_state is not nn.Module.get_extra_state}
 
 
-def model_state_of(model: nn.Module) -> ModelState:
+def model_state_of(model: Models) -> ModelState:
+    if isinstance(model, Mapping):
+        members, model = model, _Several()
+        for name, member in members.items():
+            if not isinstance(name, str) or not name or "." in name or not isinstance(member, nn.Module):
+                raise TypeError(f"A dict of models maps names without dots to modules, not {name!r} to {type(member)}.")
+            model._modules[name] = member
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module, not {type(model).__name__}. The folder comes first.")
     if (state := inventory(model)) is not None:

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise._torch.pytree import tree_leaves
+from shardwise.runtime.world import current
 from shardwise.training.agreement import together
+from shardwise.training.checkpoints.background import BackgroundSave, finish_saves
 from shardwise.training.checkpoints.manifest import Manifest, check_size, claimed, commit, data_file
-from shardwise.training.checkpoints.model_state import ModelState, model_state_of
+from shardwise.training.checkpoints.model_state import Models, ModelState, model_state_of
 from shardwise.training.checkpoints.optimizer_state import Optimizers, listed, merged_optimizer, store_optimizer
 from shardwise.training.checkpoints.rng_state import fingerprint, rng_states
 from shardwise.training.checkpoints.shards import WritePlan, merged_records
@@ -21,7 +23,14 @@ from shardwise.training.safetensors_files import in_file_order, write_tensors
 
 
 @torch.no_grad()
-def save(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = None, extra: Any = None) -> None:
+def save(
+    folder: str | PathLike[str],
+    model: Models,
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    *,
+    background: bool = False,
+) -> BackgroundSave | None:
     """Saves weights, buffers, optimizer state and settings, random state and `extra`, for `load` on any mesh.
 
     Every rank of the model's mesh must call it, with a folder that all of them see. An earlier checkpoint there is
@@ -29,12 +38,15 @@ def save(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = 
 
     Args:
         folder: Where the checkpoint goes. It is made if it does not exist.
-        model: What `parallelize` returned, or a plain module. Each rank writes its own shards.
+        model: What `parallelize` returned, or a plain module, or a dict of those, such as
+            `{"model": model, "ema": ema}`. Each rank writes its own shards.
         optimizer: This rank's optimizer, or a list of them.
         extra: JSON data, such as the step and the position in the data. The first rank's is saved.
+        background: Whether to return as soon as the state is copied, with a handle whose `wait()` raises any failure.
     """
-    model_state, folder = model_state_of(model), Path(folder)
+    model_state, folder = model_state_of(model), Path(folder).absolute() if background else Path(folder)
     group, doing = model_state.group, f"save a checkpoint to {folder}"
+    finish_saves(group)
     index = 0 if group is None else group.index
     writes, rng = WritePlan(index), rng_states()
     part: Manifest = {}
@@ -56,23 +68,34 @@ def save(folder: str | PathLike[str], model: nn.Module, optimizer: Optimizers = 
             key = fingerprint(state)
             return {"$tensor": key} if key in writes.records else writes.add(key, state, key not in written)
 
-        def write() -> Manifest:
+        def describe() -> Manifest:
             part["random"] = encode(rng, "random", store_state)
-            path, boxes = folder / data_file(prepared[0]["token"], index), in_file_order(writes.boxes)
-            checksum = write_tensors(path, boxes, boxes.values())
-            file = {"name": path.name, "bytes": path.stat().st_size, "sha256": checksum}
-            return {**part, "file": file, "tensors": writes.records}
+            if background:
+                writes.boxes = {name: box.to("cpu", copy=True) for name, box in writes.boxes.items()}
+            return {**part, "tensors": writes.records}
 
-        parts = together(group, doing, write)
+        parts = together(group, doing, describe)
+        paths = [folder / data_file(prepared[0]["token"], place) for place in range(len(parts))]
 
-        def finish() -> None:
-            if index == 0:
-                for each in parts:
-                    check_size(folder, each["file"])  # hosts that do not share the folder show here
-                commit(folder, _merged(parts))
-                claim.close()  # so that the folder is tidy and free by the time that any rank returns
+        def write() -> dict[str, Any]:
+            boxes, writes.boxes = in_file_order(writes.boxes), {}
+            checksum = write_tensors(paths[index], boxes, boxes.values())
+            return {"name": paths[index].name, "bytes": paths[index].stat().st_size, "sha256": checksum}
 
-        together(group, doing, finish)
+        held = claim
+
+        def finish(files: list[dict[str, Any]]) -> None:
+            for file in files:
+                check_size(folder, file)  # hosts that do not share the folder show here
+            commit(folder, {"files": files, **_merged(parts)})
+            held.close()  # so that the folder is tidy and free by the time that any rank returns
+
+        if background:
+            held = claim.pop_all()
+            return BackgroundSave(current(), group, doing, paths, write, finish, held)
+        files = together(group, doing, write)
+        together(group, doing, lambda: None if index else finish(files))
+    return None
 
 
 def _describe(model_state: ModelState, optimizers: Optimizers, extra: Any, writes: WritePlan) -> Manifest:
@@ -89,7 +112,6 @@ def _merged(parts: list[Manifest]) -> Manifest:
     if len({len(stage["optimizers"]) for stage in stages}) > 1:
         raise ValueError("The ranks passed different numbers of optimizers. Put None in the list where one has none.")
     return {
-        "files": [part["file"] for part in parts],
         "extra": parts[0]["extra"],
         "model": {name: key for stage in stages for name, key in stage["model"].items()},
         "modules": {name: state for stage in stages for name, state in stage["modules"].items()},

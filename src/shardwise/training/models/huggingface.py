@@ -52,6 +52,10 @@ def is_peft_class(kind: type) -> bool:
     return hasattr(kind, "get_base_model") and hasattr(kind, "peft_config")
 
 
+def forget_adapters(model: Any) -> None:
+    model._hf_peft_config_loaded = False
+
+
 def learns_prompts(model: Any) -> bool:
     return any(config.is_prompt_learning for config in model.peft_config.values())
 

@@ -20,6 +20,21 @@ def index_file(stem: str) -> str:
     return f"{stem}.safetensors.index.json"
 
 
+class _HubName(str):
+    """A model's name, with where in its repository to look."""
+
+    place: dict[str, str | None]
+
+
+def located(weights: str | PathLike[str], revision: str | None, subfolder: str | None) -> str | PathLike[str]:
+    """What the functions below take. As in `from_pretrained`, a folder has no revisions."""
+    if not isinstance(weights, str) or Path(weights).expanduser().exists():
+        return Path(weights, subfolder) if subfolder else weights
+    name = _HubName(weights)
+    name.place = {"revision": revision, "subfolder": subfolder}
+    return name
+
+
 def weight_files(weights: str | PathLike[str]) -> list[Path]:
     place = Path(weights).expanduser()
     if place.is_file():
@@ -61,11 +76,12 @@ def download(name: str | PathLike[str], *choices: str) -> Path:
         from huggingface_hub.errors import EntryNotFoundError
     except ImportError:
         raise CheckpointError(f"{missing}. To use the Hugging Face hub, run: pip install 'shardwise[hf]'") from None
+    place = {key: value for key, value in getattr(name, "place", {}).items() if value}
     try:
         for file in choices[:-1]:
             with contextlib.suppress(EntryNotFoundError):
-                return Path(hf_hub_download(name, file))
-        return Path(hf_hub_download(name, choices[-1]))
+                return Path(hf_hub_download(str(name), file, **place))
+        return Path(hf_hub_download(str(name), choices[-1], **place))
     except Exception as error:  # the hub's client has many kinds
         raise CheckpointError(
             f"{missing}, and the Hugging Face hub gave no {' or '.join(choices)} by that name "

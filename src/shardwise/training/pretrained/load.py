@@ -5,6 +5,7 @@ import functools
 import warnings
 from collections.abc import Iterable
 from os import PathLike
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from shardwise._torch.modules import without_wrappers
 from shardwise.errors import CheckpointError
 from shardwise.tensor.layout import Layout
 from shardwise.training.models import huggingface
-from shardwise.training.pretrained.files import settings_beside, weight_files
+from shardwise.training.pretrained.files import located, settings_beside, weight_files
 from shardwise.training.pretrained.initial_values import initial_values
 from shardwise.training.pretrained.quantized import dequantized, refuse_codes
 from shardwise.training.safetensors_files import Stored, list_tensors
@@ -25,9 +26,17 @@ _COMPARED_ROWS = 16
 class Reader:
     """Making one finds every mistake that it can, without communicating, so all ranks raise alike."""
 
-    def __init__(self, model: nn.Module, infos: list[TensorInfo], weights: str | PathLike[str]) -> None:
-        if not isinstance(weights, str | PathLike):
-            raise TypeError(f"weights must be a folder or a hub name, not {type(weights).__name__}.")
+    def __init__(
+        self,
+        model: nn.Module,
+        infos: list[TensorInfo],
+        given: Any,
+        revision: str | None = None,
+        subfolder: str | None = None,
+    ) -> None:
+        if not isinstance(given, str | PathLike):
+            raise TypeError(f"weights must be a folder or a hub name, not {type(given).__name__}.")
+        weights = located(given, revision, subfolder)
         files = {
             without_wrappers(key): each for path in weight_files(weights) for key, each in list_tensors(path).items()
         }
