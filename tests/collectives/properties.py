@@ -53,6 +53,7 @@ def with_length(shape, dim, length):
 
 
 def assert_equal(got, expected):
+    got = got.cpu()
     if expected.dtype in (torch.uint16, torch.uint32, torch.uint64):
         assert (got.dtype, got.shape, got.tolist()) == (expected.dtype, expected.shape, expected.tolist())
     else:
@@ -174,23 +175,25 @@ def disguised(x, own):
     return x.conj_physical().conj() if form == "conjugate" and x.is_complex() else x.clone()
 
 
-def check(name, seed, differentiable):
+def check(name, seed, differentiable, device):
     case = Case(seed, sw.world_size(), differentiable)
     options, inputs, plain = getattr(case, name)()
     if sw.rank() not in case.group:
         return
     member, own = case.group.index(sw.rank()), random.Random(seed * 100 + sw.rank())
-    xs = [disguised(parts[member], own).requires_grad_(differentiable) for parts in inputs]
+    xs = [disguised(parts[member].to(device), own).requires_grad_(differentiable) for parts in inputs]
     inputs = [[part.requires_grad_(differentiable) for part in parts] for parts in inputs]
     expected = [plain(parts, index) for index, parts in enumerate(inputs)]
 
     outs, place = None, own.choice(["new", "out", "in place"])
     if name != "permute" and place != "new":
         fits = all(x.shape == results[member].shape for x, results in zip(xs, expected, strict=True))
-        fresh = [disguised(torch.ones_like(results[member]), own).detach() for results in expected]
+        fresh = [disguised(torch.ones_like(results[member]).to(device), own).detach() for results in expected]
         outs = xs if fits and place == "in place" and not differentiable else fresh
         options["out"] = outs if case.listed else outs[0]
-    result = getattr(collectives, name)(xs if case.listed else xs[0], group=case.group, **options)
+    later = own.random() < 0.4
+    result = getattr(collectives, name)(xs if case.listed else xs[0], group=case.group, async_op=later, **options)
+    result = result.wait() if later else result
 
     got = result if case.listed else [result]
     assert outs is None or result is options["out"]
@@ -205,7 +208,7 @@ def check(name, seed, differentiable):
 def check_gradients(case, member, xs, got, inputs, expected):
     """Backward gives the gradient of the sum of all the members' losses."""
     weights = [[case.tensor(result.shape, result.dtype) for result in results] for results in expected]
-    sum((value * each[member]).real.sum() for value, each in zip(got, weights, strict=True)).backward()
+    sum((value * each[member].to(value.device)).real.sum() for value, each in zip(got, weights, strict=True)).backward()
     for x, parts, results, each in zip(xs, inputs, expected, weights, strict=True):
         total = sum((result * weight).real.sum() for result, weight in zip(results, each, strict=True))
         (total + 0 * parts[member].real.sum()).backward()
@@ -215,13 +218,13 @@ def check_gradients(case, member, xs, got, inputs, expected):
 NAMES = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "permute"]
 
 
-def check_all(rank, cases, names=NAMES):
+def check_all(rank, cases, names=NAMES, device="cpu"):
     """Gives the transports that the calls went through."""
     with sw.record() as log:
         for name in names:
             for seed in range(cases):
                 try:
-                    check(name, seed + 1000 * sw.world_size(), differentiable=seed % 3 == 0)
+                    check(name, seed + 1000 * sw.world_size(), seed % 3 == 0, device)
                 except Exception as error:
                     error.add_note(f"in case {seed} of {name}")
                     raise

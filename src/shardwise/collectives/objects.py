@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwise.collectives.groups import GroupLike, member, resolve
 from shardwise.collectives.operands import check_tensor, dense
+from shardwise.collectives.work import Work
 from shardwise.runtime.pickling import ValuePickler, dump_outline, load_outline
 from shardwise.runtime.world import current
 from shardwise.transport.group import Group
@@ -45,9 +46,13 @@ def recv(src: int, *, group: GroupLike = None) -> Any:
     return load_outline(outline, lambda index, _: tensors[index])
 
 
-def barrier(tag: Hashable = None, *, group: GroupLike = None) -> None:
+def barrier(tag: Hashable = None, *, group: GroupLike = None, async_op: bool = False) -> Work | None:
     """Returns once every rank has called it with the same `tag`."""
-    resolve(group).barrier(tag if tag is None or type(tag) is str else repr(tag))
+    members, note = resolve(group), tag if tag is None or type(tag) is str else repr(tag)
+    if async_op:
+        return Work(members.start_barrier(note))
+    members.barrier(note)
+    return None
 
 
 def all_gather_object(obj: Any, *, group: GroupLike = None) -> list[Any]:

@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise._torch.tensors import bump_versions
+from shardwise.collectives.work import Steps, Work
 
 Tensors = Tensor | Sequence[Tensor]
 
-Run = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
+Run = Callable[[Sequence[Tensor], Sequence[Tensor], Steps], None]
 """Fills dense results from the inputs, which may be strided."""
 
 Transpose = Callable[[Sequence[int], list[Tensor]], Sequence[Tensor]]
@@ -108,24 +110,41 @@ def list_note(note: str | None, bucket: slice, length: int) -> str | None:
 
 
 def complete(
-    x: Any, xs: Sequence[Tensor], out: Any, shapes: Sequence[tuple[int, ...]], run: Run, transpose: Transpose
+    x: Any,
+    xs: Sequence[Tensor],
+    out: Any,
+    shapes: Sequence[tuple[int, ...]],
+    run: Run,
+    transpose: Transpose,
+    async_op: bool,
 ) -> Any:
     """Carries out a collective on `xs`, the tensors of the argument `x`. Gives `out`, or results arranged like `x`."""
     outs = None if out is None else _checked_outputs(x, out, shapes)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*xs, *(outs or ()))):
-        if any(target.requires_grad and target.is_leaf for target in outs or ()):
-            raise ValueError("out is a leaf that requires grad, so it cannot be overwritten. Use torch.no_grad().")
-        results = list(_Collective.apply(shapes, run, transpose, *xs))
-    else:
-        results = _run_into(xs, outs, shapes, run)
-    if outs is None:
-        return results[0] if isinstance(x, Tensor) else results
-    for target, result in zip(outs, results, strict=True):
-        if result is target:
-            bump_versions((target,))
-        else:
-            target.copy_(result)
-    return out
+    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*xs, *(outs or ())))
+    if tracked and any(target.requires_grad and target.is_leaf for target in outs or ()):
+        raise ValueError("out is a leaf that requires grad, so it cannot be overwritten. Use torch.no_grad().")
+    steps, inference = Steps(async_op), torch.is_inference_mode_enabled()
+    with torch.no_grad() if tracked else nullcontext():
+        buffers = _results(xs, None if tracked else outs, shapes)
+        run(xs, buffers, steps)
+
+    def finish() -> Any:
+        results = list(_Collective.apply(steps, buffers, transpose, *xs)) if tracked else buffers
+        steps.finish()
+        if outs is None:
+            return results[0] if isinstance(x, Tensor) else results
+        for target, result in zip(outs, results, strict=True):
+            if result is target:
+                bump_versions((target,))
+            else:
+                target.copy_(result)
+        return out
+
+    def finish_in_the_same_modes() -> Any:
+        with torch.inference_mode(inference), torch.set_grad_enabled(tracked):
+            return finish()
+
+    return Work(finish_in_the_same_modes) if async_op else finish()
 
 
 def paired_outputs(x: Any, out: Any, role: str = "out") -> list[tuple[Tensor, Tensor]]:
@@ -152,16 +171,11 @@ def _checked_outputs(x: Any, out: Any, shapes: Sequence[tuple[int, ...]]) -> lis
     return [target for _, target in pairs]
 
 
-def _run_into(
-    xs: Sequence[Tensor], outs: Sequence[Tensor] | None, shapes: Sequence[tuple[int, ...]], run: Run
-) -> list[Tensor]:
-    """The results: those of `outs` that the transport could write to, and new tensors for the rest."""
+def _results(xs: Sequence[Tensor], outs: Sequence[Tensor] | None, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    """Those of `outs` that the transport can write to, and new tensors for the rest."""
     if outs is None or _clash(xs, outs):
-        results = [x.new_empty(shape) for x, shape in zip(xs, shapes, strict=True)]
-    else:
-        results = [out if _is_dense(out) else out.new_empty(out.shape) for out in outs]
-    run(xs, results)
-    return results
+        return [x.new_empty(shape) for x, shape in zip(xs, shapes, strict=True)]
+    return [out if _is_dense(out) else out.new_empty(out.shape) for out in outs]
 
 
 def _is_dense(x: Tensor) -> bool:
@@ -185,8 +199,8 @@ def _span(x: Tensor) -> tuple[int, int]:
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shapes: Sequence[tuple[int, ...]], run: Run, transpose: Transpose, *xs: Tensor) -> Any:
-        results = _run_into(xs, None, shapes, run)
+    def forward(ctx: Any, steps: Steps, results: list[Tensor], transpose: Transpose, *xs: Tensor) -> Any:
+        steps.finish()
         ctx.transpose = transpose
         ctx.places = [place for place, x in enumerate(xs) if x.requires_grad]
         ctx.mark_non_differentiable(*(result for x, result in zip(xs, results, strict=True) if not x.requires_grad))

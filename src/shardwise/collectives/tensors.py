@@ -24,6 +24,7 @@ from shardwise.collectives.operands import (
     listed,
 )
 from shardwise.collectives.shards import Guess, Lengths, Split
+from shardwise.collectives.work import Steps
 from shardwise.transport.group import REDUCE_OPS, Group
 
 Sizes = Sequence[int] | Sequence[Sequence[int]] | None
@@ -37,12 +38,13 @@ def all_reduce(
     group: GroupLike = None,
     out: Tensors | None = None,
     bucket_mb: float | None = None,
+    async_op: bool = False,
 ) -> Any:
     """Gives every rank `scale * op(all the ranks' x)`. `x` is a tensor, or a list that is fused into buckets."""
     members, key = resolve(group), ("all_reduce", op, scale, bucket_mb, get_ident())
-    if out is not None and members.repeat(key, x, out):
+    if out is not None and not async_op and members.repeat(key, x, out):
         return _written(out)
-    if type(x) is Tensor and bucket_mb is None:
+    if type(x) is Tensor and bucket_mb is None and not async_op:
         result = x if out is x and is_direct(x) else direct_output(x, out, x.shape)
         if result is not None:
             _check_reduction(x.dtype, op, scale)
@@ -50,19 +52,19 @@ def all_reduce(
             members.remember(key, x, result)
             return _written(result)
 
-    where_they_lie = out is x and are_direct(x)
+    where_they_lie = out is x and not async_op and are_direct(x)
     xs = list(x) if where_they_lie else listed(x)
     for dtype in dict.fromkeys(tensor.dtype for tensor in xs):
         _check_reduction(dtype, op, scale)
     fused = list(buckets([tensor.nbytes for tensor in xs], bucket_mb))
 
-    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor], steps: Steps) -> None:
         for bucket in fused:
             inputs = xs[bucket] if where_they_lie else [dense(tensor) for tensor in xs[bucket]]
-            members.all_reduce(inputs, outs[bucket], op, scale, list_note(None, bucket, len(xs)))
+            steps.call(members, "all_reduce", inputs, outs[bucket], op, scale, list_note(None, bucket, len(xs)))
 
     if where_they_lie:
-        run(xs, xs)
+        run(xs, xs, Steps(deferred=False))
         bump_versions(xs)
         return out
 
@@ -70,7 +72,7 @@ def all_reduce(
         _check_linear("all_reduce", op)
         return all_reduce(grads, op, scale=scale, group=members, bucket_mb=bucket_mb)
 
-    return complete(x, xs, out, [tensor.shape for tensor in xs], run, transpose)
+    return complete(x, xs, out, [tensor.shape for tensor in xs], run, transpose, async_op)
 
 
 def reduce_scatter(
@@ -83,12 +85,13 @@ def reduce_scatter(
     group: GroupLike = None,
     out: Tensors | None = None,
     bucket_mb: float | None = None,
+    async_op: bool = False,
 ) -> Any:
     """Reduces as `all_reduce` does, and gives each rank its shard along `dim`: `sizes[rank]` long, or torch.chunk's."""
     members, key = resolve(group), ("reduce_scatter", op, dim, sizes, scale, bucket_mb, get_ident())
-    if out is not None and members.repeat(key, x, out):
+    if out is not None and not async_op and members.repeat(key, x, out):
         return _written(out)
-    if type(x) is Tensor and bucket_mb is None:
+    if type(x) is Tensor and bucket_mb is None and not async_op:
         split = shards.scattering(x.shape, dim, members.size, None if sizes is None else _sizes_of_one(sizes, members))
         if split.in_order and (result := direct_output(x, out, split.shards[members.index])) is not None:
             _check_reduction(x.dtype, op, scale)
@@ -103,11 +106,11 @@ def reduce_scatter(
     plan = [shards.scattering(tensor.shape, dim, members.size, each) for tensor, each in zip(xs, given, strict=True)]
     fused = list(buckets([tensor.nbytes for tensor in xs], bucket_mb))
 
-    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor], steps: Steps) -> None:
         for bucket in fused:
             inputs = [split.packed(tensor) for split, tensor in zip(plan[bucket], xs[bucket], strict=True)]
             counts = [split.counts for split in plan[bucket]]
-            members.reduce_scatter(inputs, outs[bucket], counts, op, scale, _note(plan, bucket))
+            steps.call(members, "reduce_scatter", inputs, outs[bucket], counts, op, scale, _note(plan, bucket))
 
     def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
         _check_linear("reduce_scatter", op)
@@ -116,7 +119,7 @@ def reduce_scatter(
         lengths = [plan[place].lengths for place in places]
         return all_gather(scaled, dim=dim, sizes=lengths, group=members, bucket_mb=bucket_mb)
 
-    return complete(x, xs, out, [split.shards[members.index] for split in plan], run, transpose)
+    return complete(x, xs, out, [split.shards[members.index] for split in plan], run, transpose, async_op)
 
 
 def all_gather(
@@ -127,18 +130,19 @@ def all_gather(
     group: GroupLike = None,
     out: Tensors | None = None,
     bucket_mb: float | None = None,
+    async_op: bool = False,
 ) -> Any:
     """Joins the ranks' `x` along `dim`. Their lengths may differ; giving them as `sizes` saves asking for them."""
     members, key = resolve(group), ("all_gather", dim, sizes, bucket_mb, get_ident())
-    repeated = None if out is None else members.repeat(key, x, out)
+    repeated = None if out is None or async_op else members.repeat(key, x, out)
     if repeated:
         return _written(out)
     if sizes is None and isinstance(x, Tensor) and repeated is None:
-        result = _try(members.try_all_gather, x, out, shards.guess_gather(x.shape, dim, members.size))
+        result = _try(members.try_all_gather, x, out, shards.guess_gather(x.shape, dim, members.size), async_op)
         if result is not None:
             members.remember(key, x, result)
             return result
-    elif sizes is not None and type(x) is Tensor and bucket_mb is None:
+    elif sizes is not None and type(x) is Tensor and bucket_mb is None and not async_op:
         split = shards.gathering(x.shape, dim, _sizes_of_one(sizes, members), members.index)
         if split.in_order and (result := direct_output(x, out, split.whole)) is not None:
             members.all_gather((x,), (result,), (split.counts,), split.note)
@@ -152,34 +156,42 @@ def all_gather(
     )
     shapes = [tensor.shape for tensor in xs]
 
-    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor], steps: Steps) -> None:
         for bucket in fused:
             landings = [split.landing(whole) for split, whole in zip(plan[bucket], outs[bucket], strict=True)]
             counts = [split.counts for split in plan[bucket]]
-            members.all_gather([dense(tensor) for tensor in xs[bucket]], landings, counts, _note(plan, bucket))
+            steps.call(
+                members, "all_gather", [dense(tensor) for tensor in xs[bucket]], landings, counts, _note(plan, bucket)
+            )
             for split, landing, whole in zip(plan[bucket], landings, outs[bucket], strict=True):
-                split.unpack(landing, whole)
+                steps.then(split.unpack, landing, whole)
 
     def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
         lengths = [plan[place].lengths for place in places]
         summed = reduce_scatter(grads, dim=dim, sizes=lengths, group=members, bucket_mb=bucket_mb)
         return [shard.view(shapes[place]) for place, shard in zip(places, summed, strict=True)]
 
-    return complete(x, xs, out, [split.whole for split in plan], run, transpose)
+    return complete(x, xs, out, [split.whole for split in plan], run, transpose, async_op)
 
 
 def all_to_all(
-    x: Tensor, *, scatter_dim: int = 0, gather_dim: int = 0, group: GroupLike = None, out: Tensor | None = None
-) -> Tensor:
+    x: Tensor,
+    *,
+    scatter_dim: int = 0,
+    gather_dim: int = 0,
+    group: GroupLike = None,
+    out: Tensor | None = None,
+    async_op: bool = False,
+) -> Any:
     """Splits `x` along `scatter_dim`, sends shard i to rank i, and joins the shards that arrive along `gather_dim`."""
     members, key = resolve(group), ("all_to_all", scatter_dim, gather_dim, get_ident())
-    repeated = None if out is None else members.repeat(key, x, out)
+    repeated = None if out is None or async_op else members.repeat(key, x, out)
     if repeated:
         return _written(out)
     if type(x) is not Tensor:
         check_tensor(x)
     guess = shards.guess_exchange(x.shape, scatter_dim, gather_dim, members.size)
-    result = _try(members.try_all_to_all, x, out, guess) if repeated is None else None
+    result = _try(members.try_all_to_all, x, out, guess, async_op) if repeated is None else None
     if result is not None:
         members.remember(key, x, result)
         return result
@@ -190,39 +202,51 @@ def all_to_all(
     )
     if sent.dim == gather_dim:
         lengths = tuple(shards.scattering((length,), 0, members.size).lengths[members.index] for length in lengths)
-    return _exchange(x, sent, shards.split(sent.shards[members.index], gather_dim, lengths), members, note, out)
+    return _exchange(
+        x, sent, shards.split(sent.shards[members.index], gather_dim, lengths), members, note, out, async_op
+    )
 
 
-def _exchange(x: Tensor, sent: Split, received: Split, members: Group, note: str, out: Tensor | None = None) -> Tensor:
-    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+def _exchange(
+    x: Tensor,
+    sent: Split,
+    received: Split,
+    members: Group,
+    note: str,
+    out: Tensor | None = None,
+    async_op: bool = False,
+) -> Any:
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor], steps: Steps) -> None:
         landing = received.landing(outs[0])
-        members.all_to_all(sent.packed(xs[0]), landing, sent.counts, received.counts, note)
-        received.unpack(landing, outs[0])
+        steps.call(members, "all_to_all", sent.packed(xs[0]), landing, sent.counts, received.counts, note)
+        steps.then(received.unpack, landing, outs[0])
 
     def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
         return [_exchange(grads[0], received, sent, members, f"the backward of {note}")]
 
-    return complete(x, [x], out, [received.whole], run, transpose)
+    return complete(x, [x], out, [received.whole], run, transpose, async_op)
 
 
-def broadcast(x: Tensor, src: int = 0, *, group: GroupLike = None, out: Tensor | None = None) -> Tensor:
+def broadcast(
+    x: Tensor, src: int = 0, *, group: GroupLike = None, out: Tensor | None = None, async_op: bool = False
+) -> Any:
     """Gives every rank the `x` of rank `src`. The others' `x` only says what shape and dtype to expect."""
     members = resolve(group)
     src = member(members, src, "src")
 
-    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor], steps: Steps) -> None:
         if members.index == src and outs[0] is not xs[0]:
             outs[0].copy_(xs[0])
-        members.broadcast(outs, src)
+        steps.call(members, "broadcast", outs, src)
 
     def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
         total = all_reduce(grads[0], group=members)
         return [torch.where(torch.tensor(members.index == src, device=total.device), total, 0)]
 
-    return complete(x, [check_tensor(x)], out, [x.shape], run, transpose)
+    return complete(x, [check_tensor(x)], out, [x.shape], run, transpose, async_op)
 
 
-def permute(x: Tensor, pairs: Sequence[Sequence[int]], *, group: GroupLike = None) -> Tensor:
+def permute(x: Tensor, pairs: Sequence[Sequence[int]], *, group: GroupLike = None, async_op: bool = False) -> Any:
     """Sends `x` along each (source, target) pair. A rank that is nobody's target gets zeros."""
     members = resolve(group)
     routes = _checked_pairs(pairs, members)
@@ -231,23 +255,28 @@ def permute(x: Tensor, pairs: Sequence[Sequence[int]], *, group: GroupLike = Non
     receives = [count if (peer, members.index) in routes else 0 for peer in range(members.size)]
     note = f"permute of {list(x.shape)} along {sorted(routes)}"
 
-    def run(xs: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+    def run(xs: Sequence[Tensor], outs: Sequence[Tensor], steps: Steps) -> None:
         nothing = xs[0].new_empty(0)
         source, target = dense(xs[0]) if any(sends) else nothing, outs[0] if any(receives) else nothing
-        members.all_to_all(source, target, sends, receives, note)
+        steps.call(members, "all_to_all", source, target, sends, receives, note)
         if target is nothing:
             outs[0].zero_()
 
     def transpose(places: Sequence[int], grads: list[Tensor]) -> Sequence[Tensor]:
         return [permute(grads[0], [(target, source) for source, target in routes], group=members)]
 
-    return complete(x, [x], None, [x.shape], run, transpose)
+    return complete(x, [x], None, [x.shape], run, transpose, async_op)
 
 
-def _try(attempt: Callable[[Tensor, Tensor | None, str], bool], x: Tensor, out: Any, guess: Guess) -> Tensor | None:
-    """The result in one call, without asking for lengths, if the guess holds. Every member must take part."""
+def _try(
+    attempt: Callable[[Tensor, Tensor | None, str], bool], x: Tensor, out: Any, guess: Guess, async_op: bool
+) -> Tensor | None:
+    """The result in one call, without asking for lengths, if the guess holds. Every member must take part.
+
+    An asynchronous call turns the guess down, since a guess that holds has moved the data when it returns.
+    """
     shape, note = guess
-    result = None if shape is None else direct_output(x, out, shape)
+    result = None if shape is None or async_op else direct_output(x, out, shape)
     if not attempt(check_tensor(x) if result is None else x, result, note) or result is None:
         return None
     return _written(result)
