@@ -156,6 +156,8 @@ def test_pretrained_distilgpt2_trains_as_in_plain_pytorch(shardwise, data):
         (("train", "--mesh", "ep=2"), "unknown axis 'ep'"),
         (("train", "--mesh", "pp=2", "--schedule", "fast"), "1f1b"),
         (("train", "--steps", "0"), "--steps"),
+        (("train", "--device", "cuda"), "--device cpu"),
+        (("check", "--mesh", "dp=2", "--device", "tpu"), "'auto', 'cpu', 'cuda'"),
         (("train", "--lr", "inf"), "finite"),
         (("train", "--step", "3"), "--steps"),
         (("train", "--resume"), "--out"),

@@ -96,3 +96,14 @@ def is_autograd_engine(frame: FrameType | None) -> bool:
 @functools.cache
 def _run_backward_code() -> Any:
     return torch.autograd.graph._engine_run_backward.__code__
+
+
+def all_gather_single(backend: Any, out: torch.Tensor, x: torch.Tensor) -> dist.Work:
+    """The all-gather into one tensor, for which a C++ backend such as ProcessGroupNCCL has no public name."""
+    return backend._allgather_base(out, x)
+
+
+def reduce_scatter_single(backend: Any, out: torch.Tensor, x: torch.Tensor, op: Any) -> dist.Work:
+    options = dist.ReduceScatterOptions()
+    options.reduceOp = op
+    return backend._reduce_scatter_base(out, x, options)

@@ -24,6 +24,7 @@ def check(
     seed: options.Seed = 0,
     microbatches: options.Microbatches = None,
     schedule: options.ScheduleName = "1f1b",
+    device: options.Device = None,
 ) -> None:
     """Simulate a mesh, and compare its loss and gradients with one device's."""
     from shardwise import training

@@ -1,6 +1,10 @@
-"""The options that `train` and `check` share."""
+"""The options that the commands share."""
 
+import contextlib
 import math
+import os
+from collections.abc import Iterator
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +14,35 @@ from shardwise.axes import AXES
 from shardwise.cli.sources import Source
 from shardwise.mesh import parse_mesh
 from shardwise.pipelining import make_schedule
+from shardwise.runtime import devices
 
+
+class DeviceChoice(StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+@contextlib.contextmanager
+def _chosen_device(choice: str | None) -> Iterator[None]:
+    before = os.environ.get(devices.VARIABLE, "")
+    os.environ[devices.VARIABLE] = choice or before  # the ranks inherit it
+    try:
+        yield
+    finally:
+        os.environ[devices.VARIABLE] = before
+
+
+def _choose_device(context: typer.Context, choice: DeviceChoice | None) -> DeviceChoice | None:
+    context.find_root().with_resource(_chosen_device(choice))
+    devices.gpu_count()  # only to hear of a mistake before the ranks start
+    return choice
+
+
+Device = Annotated[
+    DeviceChoice | None,
+    typer.Option(callback=_choose_device, help="Where the ranks compute. By default auto: on GPUs if there are any."),
+]
 Model = Annotated[
     str | None,
     typer.Argument(metavar="MODEL", help="A Hugging Face name or folder. By default a small built-in transformer."),

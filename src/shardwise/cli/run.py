@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
+from shardwise.cli import options
 from shardwise.cli.messages import exit_on_failure
-from shardwise.runtime import world
+from shardwise.runtime import cluster, world
 from shardwise.runtime.launcher import job, launching
 
 
@@ -20,9 +21,11 @@ def run(
     timeout: Annotated[
         float | None, typer.Option(help="The longest that one rank waits for another, in seconds.")
     ] = None,
+    device: options.Device = None,
 ) -> None:
     """Run a script on several ranks of this host."""
     world.check_timeout(timeout)
+    cluster.check_only_task("`shardwise run`")
     if not Path(script).is_file():
         raise ValueError(f"There is no script {script}. Give the path of a Python file.")
     task = functools.partial(launching.run_script, script, arguments or [])

@@ -17,6 +17,8 @@ def process_group(world: World, ranks: tuple[int, ...], device_type: str) -> Any
     group = known.get((ranks, device_type))
     if not isinstance(group, dist.ProcessGroup) or not is_alive(group):
         backend = BACKEND_NAME if device_type == "cpu" else dist.get_default_backend_for_device(device_type)
+        if backend == "nccl" and not world.fabric.can_use_nccl(ranks):
+            backend = "gloo"
         if _has_groups(world) and ranks == world.everyone.ranks and f"{device_type}:" in _serving(backend):
             return dist.group.WORLD
         group = known[ranks, device_type] = new_process_group(world, ranks, backend, None)

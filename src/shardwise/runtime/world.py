@@ -14,6 +14,9 @@ import torch
 import torch.distributed as dist
 
 from shardwise.runtime import open_files
+from shardwise.runtime.cluster import started_by_launcher
+from shardwise.runtime.devices import device_of
+from shardwise.transport.cpu_quota import within_quota
 from shardwise.transport.group import Event, Fabric
 from shardwise.transport.simulated import Simulation
 
@@ -55,7 +58,7 @@ def current() -> World:
 
 
 def init(*, timeout: float | None = None) -> None:
-    """Joins the job that `torchrun` or `shardwise run` started, or adopts the `torch.distributed` group.
+    """Joins the job that `torchrun`, `srun`, `mpirun` or `shardwise run` started, or adopts `torch.distributed`'s.
 
     A plain script is a world of one. Any call that needs a world does this itself. `timeout` is the longest that one
     rank waits for another, in seconds; it counts only in the call that joins.
@@ -90,7 +93,7 @@ def record() -> Iterator[list[Event]]:
 
 def enter_simulated(fabric: Fabric) -> None:
     """Makes the calling thread a simulated rank for the rest of its life."""
-    _thread.world = World(fabric, _device(0))
+    _thread.world = World(fabric, device_of(0))
 
 
 def is_simulated() -> bool:
@@ -109,11 +112,6 @@ def leave(fate: str) -> None:
     """Tells the peers, if this process has joined a job, why it is about to end."""
     if _world is not None:
         _world.fabric.leave(fate)
-
-
-def started_by_launcher() -> bool:
-    """Whether torchrun or the like started this process as a rank."""
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
 
 
 def check_call(fn: Callable[..., Any], args: Sequence[Any]) -> None:
@@ -141,27 +139,47 @@ def _join(timeout: float | None) -> World:
     global _world, _process_group, _pid
     _close()
     if not (dist.is_initialized() or started_by_launcher()):
-        _world = World(Simulation(1).fabrics[0], _device(0))
+        _world = World(Simulation(1).fabrics[0], device_of(0))
         return _world
 
     from shardwise.transport.connect import connect
 
     timeout = _timeout_from_environment() if timeout is None else timeout
-    device = _device(int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None)
+    device = device_of(int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     adopted = dist.is_initialized()
     if not adopted:
-        open_files.check_join(int(os.environ["WORLD_SIZE"]))
-        # Start-up is no wait for a peer's call: a short timeout must not fail a job whose ranks are slow to import.
-        patience = timedelta(seconds=max(timeout or 0, 1800))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=patience)
-        atexit.register(_destroy_process_group, os.getpid())
-    _world, _process_group, _pid = World(connect(timeout), device), dist.group.WORLD, os.getpid()
+        _start_torch_distributed(device, timeout)
+        _share_quota()
+    _world, _process_group, _pid = World(connect(timeout, device), device), dist.group.WORLD, os.getpid()
     atexit.register(_close)
     if timeout is not None and not adopted:
         _process_group.set_timeout(timedelta(seconds=timeout))
     return _world
+
+
+def _start_torch_distributed(device: torch.device, timeout: float | None) -> None:
+    from shardwise.transport.gpus import Gpus
+    from shardwise.transport.rendezvous import fresh_store
+
+    open_files.check_join(int(os.environ["WORLD_SIZE"]))
+    # Start-up is no wait for a peer's call: a short timeout must not fail a job whose ranks are slow to import.
+    patience = timedelta(seconds=max(timeout or 0, 1800))
+    store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+    store = fresh_store(store, range(size), rank)
+    gpus = Gpus(store, rank, device)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and gpus.are_distinct(tuple(range(size))) else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+    atexit.register(_destroy_process_group, os.getpid())
+
+
+def _share_quota() -> None:
+    """PyTorch starts a thread for each core that it sees, whatever a container lets it use."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        threads, neighbours = torch.get_num_threads(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if (allowed := max(1, within_quota(threads * neighbours) // neighbours)) < threads:
+            torch.set_num_threads(allowed)
 
 
 def _close() -> None:
@@ -180,13 +198,6 @@ def _close() -> None:
 def _destroy_process_group(pid: int) -> None:
     if pid == os.getpid() and dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _device(local_rank: int | None) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index = torch.cuda.current_device() if local_rank is None else local_rank % torch.cuda.device_count()
-    return torch.device("cuda", index)
 
 
 def _timeout_from_environment() -> float | None:

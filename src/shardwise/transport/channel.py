@@ -15,7 +15,7 @@ from shardwise.transport import calls
 from shardwise.transport.calls import Call, Site
 from shardwise.transport.group import Event
 from shardwise.transport.plans import Description, Plan, Route
-from shardwise.transport.watch import TICK, Wait, Watch
+from shardwise.transport.watch import TICK, Wait, Watch, backward_line
 
 _WAIT_FOR_THE_REST = 2.0  # seconds after which a disagreement is reported without the members that have not come
 _REPORT_AFTER = 30.0  # seconds after which a wait names the ranks that it is for
@@ -224,7 +224,7 @@ class Pending(ABC):
         elif thread is not None or self.callbacks or self.plan.kind == "collective":  # a receive may be posted early
             self._stalled += min(now - self._looked_at, 1.0)  # more than that, and the whole job was suspended
         self._progress, self._looked_at = standing.progress, now
-        site = self._site(standing)
+        site = self._site(standing._replace(line=backward_line(thread) or standing.line))
         error = self.disagreement() if self._stalled > _WAIT_FOR_THE_REST else None
         if error is None and thread is not None:
             error = self.channel.watch.interruption(site.waits_for)

@@ -7,25 +7,26 @@ import torch.distributed as dist
 
 from shardwise.transport import job as jobs
 from shardwise.transport.channel import Channel
+from shardwise.transport.gpus import AnyDeviceGroup, Gpus
 from shardwise.transport.group import Fabric, Group
 from shardwise.transport.job import DEFAULT_TIMEOUT, Job
-from shardwise.transport.nccl import AnyDeviceGroup, Maker, nccl_maker
+from shardwise.transport.nccl import Communicators
 from shardwise.transport.planned import PlannedGroup
 from shardwise.transport.recovery import Members, Notice, Recovery
 
 
-def connect(timeout: float | None) -> Fabric:
+def connect(timeout: float | None, device: torch.device) -> Fabric:
     """Every rank calls this once torch.distributed is initialised. `timeout` is the longest wait for a peer."""
     job, world = jobs.shared(), dist.group.WORLD
     assert world is not None
     if job is None:
         job = Job(world.get_group_store(), range(dist.get_world_size()), dist.get_rank())
         jobs.share(job, world)
-    return ProcessFabric(job, DEFAULT_TIMEOUT if timeout is None else timeout)
+    return ProcessFabric(job, DEFAULT_TIMEOUT if timeout is None else timeout, device)
 
 
 class ProcessFabric(Fabric):
-    def __init__(self, job: Job, timeout: float) -> None:
+    def __init__(self, job: Job, timeout: float, device: torch.device) -> None:
         super().__init__(job.rank, len(job.ranks))
         self.logs = job.logs  # the torch.distributed backend's calls are recorded too
         self._job = job
@@ -33,13 +34,15 @@ class ProcessFabric(Fabric):
         self._name = job.name_for("fabric")
         self._closed = False
         self._cpu_groups: dict[tuple[int, ...], PlannedGroup] = {}
+        store = dist.PrefixStore(self._name, job.store)
+        self._gpus, self._communicators = Gpus(store, job.rank, device), Communicators(store, job.rank, timeout)
         self.recovery = ProcessRecovery(self, job, self._name)
         job.users += 1
 
     def _make_group(self, ranks: tuple[int, ...]) -> Group:
         cpu = self._cpu_groups[ranks] = PlannedGroup(self, self.channel(ranks))
         checks = self._job.checks(ranks)
-        group = AnyDeviceGroup(cpu, self._nccl_maker(ranks), checks) if torch.cuda.is_available() else cpu
+        group = AnyDeviceGroup(cpu, self._gpus, self._communicators, checks) if torch.cuda.is_available() else cpu
         group.compares_calls = checks
         return group
 
@@ -49,10 +52,8 @@ class ProcessFabric(Fabric):
             ranks, (self._name, self.recovery.epoch(ranks) if epoch is None else epoch), self._timeout
         )
 
-    def _nccl_maker(self, ranks: tuple[int, ...]) -> Maker:
-        return nccl_maker(
-            self._job.store, f"{self._name}/{self.recovery.epoch(ranks)}", ranks, self.rank, self._timeout
-        )
+    def can_use_nccl(self, ranks: tuple[int, ...]) -> bool:
+        return self._gpus.are_distinct(ranks)
 
     def renew(self, members: Members) -> list[Channel]:
         """Gives the groups among `members` new channels, and returns the old ones."""
@@ -62,17 +63,20 @@ class ProcessFabric(Fabric):
                 old.append(cpu.channel)
                 cpu.channel.retire()
                 cpu.use(self.channel(ranks))
-                if isinstance(group := self.group(ranks), AnyDeviceGroup):
-                    group.use(self._nccl_maker(ranks))
         return old
 
     def leave(self, fate: str) -> None:
         self._job.leave(fate)
+        self._communicators.close(lambda ranks, epoch: False)
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._job.release()
+            failed = jobs.uncaught_error() is not None
+            try:
+                self._job.release()  # first, so that no peer waits for this rank while it waits for its GPU
+            finally:
+                self._communicators.close(lambda ranks, epoch: not failed and epoch == self.recovery.epoch(ranks))
 
 
 class ProcessRecovery(Recovery):

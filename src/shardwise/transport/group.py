@@ -146,7 +146,7 @@ class Group(ABC):
 
     # Each `start_` call begins its collective, and gives the function that waits for it. Call that once, before the
     # inputs are changed or the outputs used. Calls are paired in the order of their starts, blocking ones included, and
-    # may be waited for in any order. Either function may raise the call's error.
+    # may be waited for in any order. Either function may raise the call's error. On a GPU, call both on one stream.
 
     def start_all_reduce(
         self, xs: Sequence[Tensor], outs: Sequence[Tensor], op: str = "sum", scale: float = 1.0, note: Hashable = None
@@ -201,6 +201,10 @@ class Fabric(ABC):
     @abstractmethod
     def _make_group(self, ranks: tuple[int, ...]) -> Group:
         """The group of `ranks`, which include this one. Ranks outside it take no part in making it."""
+
+    def can_use_nccl(self, ranks: tuple[int, ...]) -> bool:
+        """Whether no two of `ranks` share a GPU, and none lacks one."""
+        return False
 
     def leave(self, fate: str) -> None:  # noqa: B027
         """Leaves the job at once, and tells the peers why: `fate` goes on from "rank 1", as in "raised KeyError"."""

@@ -3,10 +3,8 @@
 import atexit
 import contextlib
 import os
-import pickle
 import socket
 import sys
-import time
 import traceback
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -14,8 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
 
-from shardwise.transport import calls
+from shardwise.transport import rendezvous
 from shardwise.transport.channel import Channel, Link
+from shardwise.transport.cpu_quota import within_quota
 from shardwise.transport.gloo.channel import GlooChannel, Network
 from shardwise.transport.plans import Route, fingerprint
 from shardwise.transport.shm.encoding import MAX_RANKS
@@ -44,8 +43,7 @@ class Job:
         self.left = False
         self._pid = os.getpid()
         self._names: Counter[str] = Counter()
-        # A store may serve several jobs in turn, and each needs keys of its own.
-        self.store = dist.PrefixStore(f"shardwise/{(store.add('shardwise/joined', 1) - 1) // len(ranks)}", store)
+        self.store = rendezvous.fresh_store(store, self.ranks, rank)
         self._endpoint: Endpoint | None = None
 
         with contextlib.ExitStack() as stack:
@@ -76,17 +74,8 @@ class Job:
         atexit.register(self._finish)
 
     def _gather(self, name: str, value: object) -> dict[int, Any]:
-        self.store.set(f"{name}/{self.rank}", pickle.dumps(value))  # type: ignore[arg-type]
-        keys, start = [f"{name}/{rank}" for rank in self.ranks], time.monotonic()
-        patience = self.store.timeout.total_seconds()  # type: ignore[attr-defined]
-        while not self.store.check(keys):  # the store's own wait ignores Ctrl-C, and does not say for whom it waits
-            waited = time.monotonic() - start
-            if waited > patience:
-                late = [rank for rank, key in zip(self.ranks, keys, strict=True) if not self.store.check([key])]
-                site = calls.Site("joining the job", calls.user_line(), self.ranks, tuple(late))
-                raise calls.timed_out(patience, {self.rank: site}, late)
-            time.sleep(min(0.001 + waited / 10, 0.1))
-        return dict(zip(self.ranks, map(pickle.loads, self.store.multi_get(keys)), strict=True))
+        rendezvous.publish(self.store, name, self.rank, value)
+        return rendezvous.collect(self.store, name, self.ranks, self.rank)
 
     def _share_memory(self, listener: socket.socket, greetings: list[_Greeting], ranks: list[int]) -> str | None:
         from shardwise.transport.shm import segment
@@ -95,7 +84,7 @@ class Job:
         try:
             first = self.rank == ranks[0]
             descriptor = segment.hand_out(listener, len(ranks) - 1) if first else segment.fetch(greetings[0].address)
-            cores = len(frozenset().union(*(greeting.cores for greeting in greetings)))
+            cores = within_quota(len(frozenset().union(*(greeting.cores for greeting in greetings))))
             memory = segment.Segment(descriptor, ranks, self.rank, core_bytes(len(ranks)))
             self._endpoint = Endpoint(memory, self.rank, cores)
         except OSError as error:
@@ -146,11 +135,15 @@ class Job:
                 link.leave(fate)
 
     def _finish(self) -> None:
-        error = getattr(sys, "last_value", None)
-        if error is None or hasattr(sys, "ps1"):
+        if (error := uncaught_error()) is None:
             self.leave("has exited or left the job", flush=True)
         else:
             self.leave(f"raised {''.join(traceback.format_exception_only(error)).splitlines()[0]}")
+
+
+def uncaught_error() -> BaseException | None:
+    """The exception with which this process is ending."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 def _greet(stack: contextlib.ExitStack) -> tuple[_Greeting, socket.socket | None]:

@@ -7,8 +7,10 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import NamedTuple, Protocol
 
+from shardwise._torch.distributed import is_autograd_engine
 from shardwise.errors import CollectiveError
 from shardwise.transport import calls
 from shardwise.transport.calls import Site
@@ -170,7 +172,9 @@ class Watch:
     def _patience(self, blocked: set[int | None]) -> float | None:
         running = [thread for thread in threading.enumerate() if thread.ident not in blocked]
         running = [thread for thread in running if not thread.name.startswith(THREAD_PREFIX) and not is_idle(thread)]
-        if self.busy - blocked or any(not thread.daemon for thread in running):
+        # A thread in backward waits for autograd's, though it may have nodes on the CPU to run meanwhile.
+        served = _in_backward() if any(map(_is_foreign, blocked)) else {}
+        if self.busy - blocked or any(not (thread.daemon or thread.ident in served) for thread in running):
             return None
         return _PATIENCE_WITH_THREADS if running else 0.0
 
@@ -209,6 +213,24 @@ class Watch:
         error = calls.deadlock({rank: waits[0].site for rank, waits in stuck.items()})
         victims = {(rank, wait.number) for rank, waits in stuck.items() for wait in waits if wait.thread is not None}
         return self._announce(victims, str(error))
+
+
+def backward_line(thread: int | None) -> str | None:
+    """For one of autograd's own threads, which run a backward on a GPU: the user's line that started it."""
+    frames = [frame for ident, frame in _in_backward().items() if not _is_foreign(ident)] if _is_foreign(thread) else []
+    return calls.user_line(frames[0]) if len(frames) == 1 else None
+
+
+def _is_foreign(ident: int | None) -> bool:
+    """Whether it is a thread that Python did not start."""
+    own = (thread.ident for thread in threading.enumerate() if not isinstance(thread, threading._DummyThread))
+    return ident is not None and ident not in own
+
+
+def _in_backward() -> dict[int, FrameType]:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # holding its own frame would keep the callers' tensors until a collection
+    return {ident: frame for ident, frame in frames.items() if is_autograd_engine(frame)}
 
 
 def is_idle(thread: threading.Thread) -> bool:

@@ -1,5 +1,7 @@
 """The functions of `torch.cuda` that a CPU build lacks."""
 
+from types import SimpleNamespace
+
 import torch
 
 from tests.cuda.stand_in import backend
@@ -17,6 +19,11 @@ def _exchange_device(index):
     if index >= 0:
         _library.set_current_index(index)
     return old
+
+
+def _properties(device=None):
+    index = device if device is None or isinstance(device, int) else torch.device(device).index
+    return SimpleNamespace(uuid=f"stand-in-{_library.current_index() if index is None else index}", major=9, minor=0)
 
 
 def install(gpus):
@@ -37,6 +44,7 @@ def install(gpus):
         "set_device": _set_device,
         "get_device_capability": lambda *_: (9, 0),
         "get_device_name": lambda *_: "the stand-in for CUDA (no GPU)",
+        "get_device_properties": _properties,
         "synchronize": lambda *_: _library.report_sync(b"synchronize"),
         "memory_allocated": lambda *_: _library.count_live_bytes(),
         "max_memory_allocated": lambda *_: _library.count_peak_bytes(),

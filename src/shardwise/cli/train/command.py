@@ -41,6 +41,7 @@ def train(
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, on any mesh.")] = False,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a timeline for Perfetto.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Write one object for each step to standard output.")] = False,
+    device: options.Device = None,
 ) -> None:
     """Train a causal language model on several ranks."""
     sizes = _mesh_sizes(mesh)
@@ -50,7 +51,10 @@ def train(
             raise ValueError(f"--{name} is {number}. Give a finite number.")
     _check_outputs(out, save_every, resume, trace, data)
     folder = None if out is None else RunFolder(out)
-    saved = folder.read_settings() if folder and resume else None
+    if folder and resume and _is_restartable() and not folder.has_run():
+        saved = None  # torchrun gives the first attempt the same command line as the later ones
+    else:
+        saved = folder.read_settings() if folder and resume else None
     if folder and not resume:
         folder.check_unused()
 
@@ -90,6 +94,10 @@ def _start(training: Training, ranks: int) -> None:
     # A step and a checkpoint take as long as they take; a second Ctrl-C ends them.
     preload = (*training.source.modules, "shardwise.cli.train.loop", "shardwise.training", OPTIMIZER_IMPORTS)
     exit_on_failure(job.run_job(training, ranks, preload=preload, saving_seconds=math.inf), name_rank=False)
+
+
+def _is_restartable() -> bool:
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
 
 
 def _mesh_sizes(spec: str | None) -> dict[str, int]:

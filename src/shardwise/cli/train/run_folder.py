@@ -48,6 +48,9 @@ class RunFolder:
 
         return (self.checkpoint / MANIFEST).exists() or self.model.exists()
 
+    def has_run(self) -> bool:
+        return self.has_progress() or self._settings.exists()
+
     def read_settings(self) -> Settings:
         if not self._settings.is_file():
             raise ValueError(f"{self.path} holds no run to resume. Check --out, or leave --resume out to start one.")

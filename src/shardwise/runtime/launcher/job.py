@@ -20,6 +20,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.runtime import open_files
 from shardwise.runtime.launcher.supervisor import Orders
 from shardwise.runtime.reports import NOTICE, Failure, Notice
+from shardwise.transport.cpu_quota import within_quota
 
 SAVING_SECONDS = 30.0  # for ranks that handle SIGTERM, to end after Ctrl-C or SIGTERM
 _GRACE_SECONDS = 1.5  # for the other ranks, to end by themselves once the job is lost
@@ -218,8 +219,4 @@ def _environment(ranks: int, timeout: float | None) -> dict[str, str]:
 
 
 def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # a container's quota, if it has one
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    return within_quota(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)

@@ -8,9 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import torch
-
 from shardwise.runtime import world
+from shardwise.runtime.devices import gpu_count
 from shardwise.runtime.reports import Failure
 
 Result = TypeVar("Result")
@@ -31,7 +30,7 @@ def launch(
     world.check_timeout(timeout)
     if ranks is not None:
         world.check_ranks(ranks)
-    if world.started_by_launcher() and not world.is_simulated():
+    if not world.is_simulated() and world.started_by_launcher():
         return _run_in_place(fn, args, ranks, timeout)
     ranks = ranks or default_ranks()
     call = shipping.PackedCall.pack(fn, args)
@@ -46,7 +45,7 @@ def launch(
 
 
 def default_ranks() -> int:
-    return torch.cuda.device_count() or 2
+    return gpu_count() or 2
 
 
 def run_script(path: str, arguments: Sequence[str]) -> None:

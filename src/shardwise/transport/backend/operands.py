@@ -82,7 +82,9 @@ def sum_sparse(like: Tensor, parts: Sequence[bytes]) -> Tensor:
     """The sum, in order, of the tensors that `pack_sparse` made `parts` of."""
     total = None
     for indices, data in map(pickle.loads, parts):
-        values = torch.empty(0, dtype=like.dtype) if data is None else torch.from_numpy(data).view(like.dtype)
+        values = (
+            torch.empty(0, dtype=like.dtype, device="cpu") if data is None else torch.from_numpy(data).view(like.dtype)
+        )
         values = values.view(indices.shape[1], *like.shape[like.sparse_dim() :])
         part = torch.sparse_coo_tensor(torch.from_numpy(indices), values, like.shape, check_invariants=False)
         total = part if total is None else total + part

@@ -70,7 +70,7 @@ class Network(Link):
     def _hang_up(self) -> None:
         """Gloo has no call for this, but a wait that times out closes every connection."""
         with contextlib.suppress(RuntimeError):
-            self.gloo.recv_anysource([torch.empty(1)], _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            self.gloo.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 class GlooChannel(Channel):
@@ -358,7 +358,7 @@ def _await_quietly(work: Any) -> None:
 def _bytes_of(operand: Tensor | bytes) -> Tensor:
     """The operand's memory as a tensor of bytes, which any thread may write whatever its grad mode."""
     with torch.inference_mode(False):
-        view = torch.empty(0, dtype=torch.uint8)
+        view = torch.empty(0, dtype=torch.uint8, device="cpu")
         if isinstance(operand, bytes):
             return torch.frombuffer(bytearray(operand), dtype=torch.uint8) if operand else view
         if not operand.is_cpu or not operand.is_contiguous():
