@@ -43,6 +43,17 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+def postpone(node: Any, number: int | None) -> int:
+    """Has `node` run where the node numbered `number` would, if that is given. Gives the number that it had.
+
+    Of the nodes that are ready, backward runs the one with the highest number first.
+    """
+    own = node._sequence_nr()
+    if number is not None:
+        node._set_sequence_nr(number)
+    return own
+
+
 def leaves_read_since(start: int, result: torch.Tensor) -> list[torch.Tensor]:
     """The leaves that `result` reaches through nodes numbered from `start` on."""
     return [node.variable for node in _nodes_behind([result], start) if is_leaf(node)]

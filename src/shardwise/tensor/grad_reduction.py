@@ -4,7 +4,7 @@ Autograd accumulates into the shard's `.grad`, which therefore holds only what h
 summed rests in `Leaf.grad`. Keeping the two apart is what stops accumulation from summing anything twice.
 
 The replicas must be summing the same leaves. A transport that compares calls is told which they are in the call's note.
-On any other, a few numbers that tell the same are summed with the gradients.
+On any other, a few numbers that tell the same are summed too. They stay on the host, so reading them stalls no GPU.
 """
 
 import contextlib
@@ -19,14 +19,14 @@ import torch
 from torch import Tensor
 
 from shardwise import collectives
-from shardwise._torch.tensors import after_backward, bump_versions, current_backward
-from shardwise.collectives.operands import buckets, dense, listed
+from shardwise._torch.tensors import after_backward, bump_versions, current_backward, owns_storage
+from shardwise.collectives.operands import buckets, check_tensor, dense, listed
 from shardwise.errors import CollectiveError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.gradients import gradient_layout, inner_gradient
 from shardwise.tensor.layout import Layout
-from shardwise.transport.group import Group
+from shardwise.transport.group import Finish, Group
 
 _BUCKET_MB = 64  # bounds the staging memory of transports that need one flat buffer
 _OWNER = "_shardwise_leaf"  # on a gradient's storage: the serial of the leaf that may write to it
@@ -49,7 +49,7 @@ class Leaf:
         self.held = False  # by `deferred`
         self.union = False  # whether the replicas may differ in whether they reach it
         self.postponed = False  # whether its hooks wait even longer than `deferred` does
-        self.expected = False  # whether any replica reached it in the last step that was tallied
+        self.expected = False  # whether any replica had a gradient left to sum when the last step was tallied
         self.queue: _Queue = layout.mesh._world.state.setdefault(_Queue, _Queue())
         self.queue.made[layout.mesh] += 1
         self.name = f"leaf {self.queue.made[layout.mesh]}"  # the same on all ranks
@@ -142,8 +142,43 @@ def gradient_of(tensor: DTensor) -> DTensor | None:
     return wrap(unreduced, gradient_layout(tensor._layout))
 
 
+class EarlySums:
+    """Sums that start inside `deferred`, of the gradients so far. Whatever arrives afterwards is summed at its end."""
+
+    def __init__(self, shards: dict[Leaf, Tensor]) -> None:
+        self._shards = shards
+        self._finishes: list[Finish] = []
+        self.grads: dict[Leaf, Tensor] = {}
+        self.reached: set[Leaf] = set()  # by this rank; zeros stand in for the others
+
+    def start(self, parameters: Iterable[DTensor]) -> None:
+        """All replicas give the same parameters. One that still had a gradient at the last step's end is left out."""
+        leaves = (each._leaf for each in parameters if each._leaf in self._shards)
+        shards = {leaf: self._shards[leaf] for leaf in leaves if leaf.axes and not leaf.expected}
+        for (mesh, axes, _), kind in _kinds(shards).items():
+            if mesh._group(axes).size == 1:
+                continue
+            grads = _taken(kind)
+            self.reached |= grads.keys()
+            for leaf, shard in kind.items():
+                grad = dense(check_tensor(grads.pop(leaf))) if leaf in grads else shard.new_zeros(shard.shape)
+                self.grads[leaf] = grad if owns_storage(grad) else grad.clone()  # backward may still read that memory
+            sent, note = [self.grads[leaf] for leaf in kind], _note([leaf.name for leaf in kind])
+            for bucket in buckets([tensor.nbytes for tensor in sent], _BUCKET_MB):
+                self._finishes.append(mesh._group(axes).start_all_reduce(sent[bucket], sent[bucket], note=note))
+
+    def finish(self) -> None:
+        finishes, self._finishes = self._finishes, []
+        for finish in finishes:
+            finish()
+
+    def discard(self) -> None:
+        self.finish()
+        self.grads, self.reached = {}, set()
+
+
 @contextlib.contextmanager
-def deferred(parameters: Iterable[DTensor], union: bool = False) -> Iterator[None]:
+def deferred(parameters: Iterable[DTensor], union: bool = False) -> Iterator[EarlySums]:
     """Lets several backward passes accumulate on this rank, and sums the parameters' gradients once, at the end.
 
     With `union`, the replicas may reach different parameters: one that missed a parameter adds zeros to it.
@@ -153,14 +188,17 @@ def deferred(parameters: Iterable[DTensor], union: bool = False) -> Iterator[Non
     with as_one_backward(each for each in free if each._leaf.gradient_hooks or each._leaf.hooks):
         for leaf in shards:
             leaf.held, leaf.union = True, union
+        early = EarlySums(shards)
         try:
-            yield
+            yield early
         finally:
             for leaf in shards:
                 leaf.held = leaf.union = False
+        early.finish()
         for (mesh, axes, _), kind in _kinds(shards).items():
-            if axes and not next(iter(kind)).layout.outside and (union or not mesh._group(axes).compares_calls):
-                _reduce_with_tally(kind, mesh._group(axes), union)
+            may_differ = union or any(leaf in early.grads for leaf in kind)
+            if axes and not next(iter(kind)).layout.outside and (may_differ or not mesh._group(axes).compares_calls):
+                _reduce_with_tally(kind, mesh._group(axes), union, early)
             else:
                 _reduce_gradients(kind)
 
@@ -223,11 +261,11 @@ def _reduce_gradients(shards: dict[Leaf, Tensor]) -> None:
 def _summed(grads: list[Tensor], names: list[str], group: Group) -> list[Tensor]:
     differentiable = any(grad.requires_grad for grad in grads)
     if group.compares_calls and not differentiable:
-        _all_reduce(grads, group, f"gradients {zlib.crc32(repr(names).encode()):08x}, the first of {names[0]}")
+        _all_reduce(grads, group, _note(names))
         return grads
-    own = stamp(names, grads[0].device)
+    own = stamp(names)
     total = own.clone()
-    _all_reduce([total] if differentiable else [*grads, total], group)
+    _all_reduce_beside([] if differentiable else grads, total, group)
     check_stamps(total, own, group)
     if not differentiable:
         return grads
@@ -235,10 +273,14 @@ def _summed(grads: list[Tensor], names: list[str], group: Group) -> list[Tensor]
         return collectives.all_reduce(grads, group=group, bucket_mb=_BUCKET_MB)
 
 
-def stamp(names: Sequence[Any], device: torch.device) -> Tensor:
+def _note(names: list[str]) -> str:
+    return f"gradients {zlib.crc32(repr(names).encode()):08x}, the first of {names[0]}"
+
+
+def stamp(names: Sequence[Any]) -> Tensor:
     """A hash and its square. Their sums over some ranks are multiples of them only if all have the same hash."""
     code = zlib.crc32(repr(names).encode()) >> 8
-    return torch.tensor([code, code * code], dtype=torch.int64, device=device)
+    return torch.tensor([code, code * code], dtype=torch.int64, device="cpu")
 
 
 def check_stamps(total: Tensor, own: Tensor, group: Group) -> None:
@@ -246,7 +288,7 @@ def check_stamps(total: Tensor, own: Tensor, group: Group) -> None:
         raise CollectiveError(f"Ranks {list(group.ranks)} have gradients of different parameters. {_SAME_PARAMETERS}")
 
 
-def _reduce_with_tally(shards: dict[Leaf, Tensor], group: Group, union: bool) -> None:
+def _reduce_with_tally(shards: dict[Leaf, Tensor], group: Group, union: bool, early: EarlySums) -> None:
     """Sums the leaves that the last step reached, with a count of who reached each leaf now, and then any others.
 
     So the replicas make the same calls whatever they reached, and only one if that is what they reached before.
@@ -257,19 +299,27 @@ def _reduce_with_tally(shards: dict[Leaf, Tensor], group: Group, union: bool) ->
         grads.update({leaf: torch.zeros_like(shards[leaf]) for leaf in leaves if leaf not in grads})
         return [grads[leaf] for leaf in leaves]
 
-    device = next(iter(shards.values())).device
-    tally = torch.tensor([leaf in grads for leaf in shards], dtype=torch.int32, device=device)
-    _all_reduce([*filled([leaf for leaf in shards if leaf.expected]), tally], group)
-    counts = dict(zip(shards, tally.tolist(), strict=True))
+    rows = [[leaf in grads for leaf in shards], [leaf in grads or leaf in early.reached for leaf in shards]]
+    tally = torch.tensor(rows, dtype=torch.int32, device="cpu")
+    _all_reduce_beside(filled([leaf for leaf in shards if leaf.expected]), tally, group)
+    left, counts = (dict(zip(shards, row, strict=True)) for row in tally.tolist())
     if not union and (odd := next((leaf for leaf, count in counts.items() if 0 < count < group.size), None)):
         raise CollectiveError(
             f"Only {counts[odd]} of the ranks {list(group.ranks)} have a gradient of {odd.name}. {_SAME_PARAMETERS}"
         )
-    _all_reduce(filled([leaf for leaf, count in counts.items() if count and not leaf.expected]), group)
-    for leaf, count in counts.items():
-        leaf.expected = count > 0
-        if count:
+    _all_reduce(filled([leaf for leaf in shards if left[leaf] and not leaf.expected]), group)
+    for leaf in shards:
+        leaf.expected = left[leaf] > 0
+        if counts[leaf] and leaf in early.grads:
+            leaf.add(early.grads[leaf])
+        if left[leaf]:
             leaf.add(grads[leaf])
+
+
+def _all_reduce_beside(grads: list[Tensor], numbers: Tensor, group: Group) -> None:
+    """`numbers` are on the host, and travel with the gradients if those are too."""
+    for tensors in [[*grads, numbers]] if all(grad.is_cpu for grad in grads) else [grads, [numbers]]:
+        _all_reduce(tensors, group)
 
 
 def _all_reduce(tensors: list[Tensor], group: Group, note: str | None = None) -> None:

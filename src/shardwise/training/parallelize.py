@@ -48,6 +48,7 @@ def parallelize(
     recompute: bool = False,
     sample: Mapping[str, Any] | None = None,
     row_dims: Mapping[str, int | None] | None = None,
+    keep_gathered: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> Any:
@@ -68,6 +69,7 @@ def parallelize(
         recompute: Activation checkpointing: whether blocks keep only their inputs, and run again in backward.
         sample: A small batch, from which a pipeline learns each stage's weights if it cannot guess the model's inputs.
         row_dims: The batch dim, by batch key, or None for a tensor that has none. It decides speed and memory alone.
+        keep_gathered: Whether fsdp gathers the weights once a step, and not for each pass (ZeRO-2).
         revision: For `weights` on the hub: a branch, tag or commit.
         subfolder: Where in `weights` the files are, such as "transformer" in a diffusers pipeline.
     """
@@ -77,7 +79,17 @@ def parallelize(
     infos = tensor_infos(model)
     read = None if weights is None else load.Reader(model, infos, weights, revision, subfolder)
     options = Options(
-        microbatches, schedule, cuts, plan, seq_dims, attention, compute_dtype, recompute, sample, row_dims
+        microbatches,
+        schedule,
+        cuts,
+        plan,
+        seq_dims,
+        attention,
+        compute_dtype,
+        recompute,
+        sample,
+        row_dims,
+        keep_gathered,
     )
     # Planning does not communicate, so all ranks find a mistake alike. Nor has the model been changed yet, but to untie
     # what the weights give different values.
@@ -108,7 +120,7 @@ def _apply(plan: ParallelPlan, state: State, read: load.Reader | None, sources: 
     model = state.model
     stages = stages_for(state, plan.split, plan.schedule)
     distribute_weights(state, plan.placements, read, lambda: stages.running, sources)
-    weights = GatheredWeights(state, plan.cast, plan.compute_dtype)
+    weights = GatheredWeights(state, plan.cast, plan.compute_dtype, plan.keep_gathered)
     if isinstance(model, Pipe):
         _wrap_stages(model, plan, state, weights)
     else:

@@ -32,6 +32,7 @@ from shardwise.training.microbatching.taint import Level, TaintedPlain, taint_of
 from shardwise.training.microbatching.totals import Totals
 from shardwise.training.microbatching.watch import Watch
 from shardwise.training.models.signature import WHOLE_COUNT, own_loss
+from shardwise.training.overlap import GradientOverlap
 from shardwise.training.pipeline.stages import Astray, Call, Stages
 from shardwise.training.plan import ParallelPlan
 from shardwise.training.rng import Randomness, host_state, keys_for, set_host_state
@@ -67,6 +68,7 @@ class Task:
     weights: list[float] | None = None  # of the microbatches, if each is seen alone
     watch: Watch | None = None
     modules: ModuleState | None = None
+    overlap: GradientOverlap | None = None
     kind: Any = None  # what is likely to decide whether its samples can be taken apart
 
     @property
@@ -128,7 +130,12 @@ class Passes:
     def backward_context(self, stage: int, microbatch: int) -> Iterator[None]:
         if self._task.modules is not None and self._task.weights is None:
             self._task.modules.reset()  # for a block that is recomputed
-        with self._catching(stage), self._surroundings(stage, microbatch, None):
+        overlap, is_last = self._task.overlap, microbatch == self._last[stage] and not self.report.halted
+        with (
+            self._catching(stage),
+            self._surroundings(stage, microbatch, None),
+            nullcontext() if overlap is None else overlap.backward(is_last),
+        ):
             yield
 
     @contextmanager

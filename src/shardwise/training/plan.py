@@ -38,6 +38,7 @@ class Options(NamedTuple):
     recompute: bool = False
     sample: Mapping[str, Any] | None = None
     row_dims: Mapping[str, int | None] | None = None
+    keep_gathered: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class ParallelPlan:
     compute_dtype: torch.dtype | None
     dims: Dims
     attention: str
+    keep_gathered: bool
 
 
 def make_plan(
@@ -74,6 +76,8 @@ def _plan(model: nn.Module, sizes: Mapping[str, int], options: Options, device: 
     mixed_precision.check_dtype(options.compute_dtype)
     if not isinstance(options.recompute, bool):
         raise TypeError(f"recompute must be True or False, not {options.recompute!r}.")
+    if not isinstance(options.keep_gathered, bool):
+        raise TypeError(f"keep_gathered must be True or False, not {options.keep_gathered!r}.")
     row_dims = {} if options.row_dims is None else options.row_dims
     if not isinstance(row_dims, Mapping) or not all(dim is None or type(dim) is int for dim in row_dims.values()):
         raise TypeError(f"row_dims maps batch keys to a dim or None, as in {{'src': 1}}, and cannot be {row_dims!r}.")
@@ -99,6 +103,7 @@ def _plan(model: nn.Module, sizes: Mapping[str, int], options: Options, device: 
         compute_dtype=options.compute_dtype,
         dims=Dims(dict(row_dims), copy.copy(options.seq_dims)),
         attention=options.attention,
+        keep_gathered=options.keep_gathered,
     )
 
 

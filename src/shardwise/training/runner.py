@@ -28,6 +28,7 @@ from shardwise.training.microbatching.axis import is_timed
 from shardwise.training.microbatching.captured import PREFIX, Captured
 from shardwise.training.microbatching.module_state import Changes, ModuleState
 from shardwise.training.microbatching.watch import Watch
+from shardwise.training.overlap import GradientOverlap
 from shardwise.training.passes import Parts, Passes, Report, Task
 from shardwise.training.pipeline.stages import sendable
 from shardwise.training.pipeline.stubs import pack, unpack
@@ -50,18 +51,20 @@ class Runner:
         self._warned: set[str] = set()
         self._modules = dict(state.model.named_modules())
         self._in_blocks: set[str] = set()
-        if not isinstance(state.model, Pipe):
-            self._hook_blocks()
+        self._overlap = None if isinstance(state.model, Pipe) else GradientOverlap(state, self._hook_blocks())
 
-    def _hook_blocks(self) -> None:
+    def _hook_blocks(self) -> list[nn.Module]:
+        """Gives this rank's."""
         model, stage_of, schedule = self._state.model, self._plan.split.stage_of, self._plan.schedule
         inside = {member for name in stage_of for member in model.get_submodule(name).modules()}
         self._in_blocks = {name for name, module in self._modules.items() if module in inside}
         mine = (name for name, stage in stage_of.items() if schedule.rank_of(stage) == self._state.pipeline.index)
-        for block in dict.fromkeys(map(model.get_submodule, mine)):
+        blocks = list(dict.fromkeys(map(model.get_submodule, mine)))
+        for block in blocks:
             block.register_forward_pre_hook(_enter_block)
             block.register_forward_hook(_leave_block)
             block.register_forward_hook(self._parts.randomness.next_block)
+        return blocks
 
     def run(self, task: Task) -> tuple[Passes, Any]:
         """Gives the last try and the loss. Only a call that succeeds changes the modules and the generators."""
@@ -104,7 +107,13 @@ class Runner:
         held = self._state.parameters()
         tied = {id(parameter._local) for info, parameter in held if len(info.names) > 1}
         shards = Weights({id(parameter._local) for _, parameter in held}, tied)
-        with deferred([parameter for _, parameter in held], union=task.batch.local):
+        # Replicas with batches of their own learn only after backward whether one of them must run again.
+        if not (task.batch.local and (task.in_time or self._plan.schedule.stages > 1)):
+            task.overlap = self._overlap
+        with (
+            deferred([parameter for _, parameter in held], union=task.batch.local) as early,
+            nullcontext() if task.overlap is None else task.overlap.step(early),
+        ):
             passes, reports, extras = self._until_right(task, shards)
         if reached := {name for each in extras for name in each.tied}:
             gradients.sum_tied(self._state, reached)
@@ -181,6 +190,8 @@ class Runner:
         if task.watch is not None:
             task.watch.totals.begin_pass()
         executor.run(passes, shards)
+        if task.overlap is not None and task.batch.local:
+            task.overlap.start_rest()
         report, gathered = passes.report, task.watch and task.watch.warning
         warning = task.outer.warning or (
             gathered
@@ -234,6 +245,8 @@ class Runner:
         return [found[stage] for stage in sorted(found)]
 
     def _roll_back(self, task: Task) -> None:
+        if task.overlap is not None:
+            task.overlap.roll_back()
         for _, parameter in self._state.parameters() if task.trains else ():
             parameter.grad = None
         task.outer.roll_back()

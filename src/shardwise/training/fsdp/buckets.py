@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.graphs import postpone
 from shardwise._torch.tensors import after_backward
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.grad_reduction import check_stamps, stamp
 from shardwise.tensor.placements import Placement, Replicate, Shard
 from shardwise.tensor.redistribute import move
 from shardwise.tensor.sharding import blocks_of, chunk_sizes
-from shardwise.transport.group import Group
+from shardwise.transport.group import Finish, Group, finished
 
 _TOLERATED_IMBALANCE = 1.15  # an earlier dim is gathered with fewer copies, which is worth somewhat unequal shards
 _ALWAYS_MAPPED = 32 << 20
@@ -117,19 +118,32 @@ class Bucket:
 
         return finish
 
-    def attached(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """New tensors over the gathered `values`, whose gradients go to the parameters."""
+    def attached(self, values: Sequence[Tensor], turns: "Turns | None" = None) -> list[Tensor]:
+        """New tensors over the gathered `values`, whose gradients go to the parameters.
+
+        With `turns`, their reduce-scatter runs beside the backward of the bucket that was attached before.
+        """
         result = [value.detach() for value in values]
         shards = [weight.parameter._local for weight in self.weights]
         places = [place for place, shard in enumerate(shards) if shard.requires_grad]
         if places and torch.is_grad_enabled():
-            tracked = _AllGather.apply((self, places, result), *(shards[place] for place in places))
+            inputs: Sequence[Tensor] = [shards[place] for place in places]
+            finishes: list[Finish] | None = None
+            if turns is not None and self._sharded:
+                inputs = _Arrival.apply(finishes := [], *inputs)
+                turns.last = postpone(inputs[0].grad_fn, turns.last)
+            tracked = _AllGather.apply((self, places, result, finishes), *inputs)
             for place, value in zip(places, tracked, strict=True):
                 result[place] = value
         return result
 
-    def reduce_scattered(self, places: Sequence[int], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """The shards' gradients, summed in their own dtype. A weight that was not used has none, on every rank."""
+    def reduce_scattered(
+        self, places: Sequence[int], gradients: Sequence[Tensor | None], overlaps: bool
+    ) -> tuple[list[Tensor | None], Finish]:
+        """The shards' gradients, summed in their own dtype. A weight that was not used has none, on every rank.
+
+        With `overlaps`, they have their values only once the function has been called.
+        """
         results: list[Tensor | None] = []
         reached, sent, received = [], [], []
         if self._sharded and self.weights[places[0]].parameter._leaf.union:
@@ -147,22 +161,29 @@ class Bucket:
                     gradient = shard.new_empty(shard.shape)
                     received.append(gradient.view(-1))
             results.append(gradient)
-        if reached:
-            counts = [self.weights[place].counts for place in reached]
-            note = self.name, tuple(reached)
-            if not self.group.compares_calls:
-                own = stamp(note, sent[0].device)
+        if not reached:
+            return results, finished
+        counts = [self.weights[place].counts for place in reached]
+        note = self.name, tuple(reached)
+        if not self.group.compares_calls:
+            own = stamp(note)
+            total = own.clone()
+            if sent[0].is_cpu:
                 sent.append(own.repeat(self.group.size))
-                received.append(total := torch.empty_like(own))
+                received.append(total)
                 counts.append([len(own)] * self.group.size)
-                after_backward(lambda: check_stamps(total, own, self.group))  # reading it now would stall a GPU
-            self.group.reduce_scatter(sent, received, counts, note=note)
-        return results
+            else:
+                after_backward(self.group.start_all_reduce([total], [total]))
+            after_backward(lambda: check_stamps(total, own, self.group))
+        if overlaps:
+            return results, self.group.start_reduce_scatter(sent, received, counts, note=note)
+        self.group.reduce_scatter(sent, received, counts, note=note)
+        return results, finished
 
     def _with_union(self, places: Sequence[int], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Zeros stand in for the gradients that only other ranks have."""
         weights = [self.weights[place] for place in places]
-        tally = weights[0].parameter._local.new_tensor([each is not None for each in gradients], dtype=torch.int32)
+        tally = torch.tensor([each is not None for each in gradients], dtype=torch.int32, device="cpu")
         self.group.all_reduce([tally], [tally], note=self.name)
         return [
             weight.parameter._local.new_zeros(weight.layout.local_shape) if count and gradient is None else gradient
@@ -170,13 +191,42 @@ class Bucket:
         ]
 
 
+class Turns:
+    """Orders the waits for one forward's reduce-scatters."""
+
+    last: int | None = None  # the place in autograd's order at which the last bucket was attached
+
+
+class _Arrival(torch.autograd.Function):
+    """Stands between the shards and their all-gather. Its backward waits for the gradients that it passes on.
+
+    So autograd itself holds what is under way, and a backward that fails drops it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, finishes: list[Finish], *shards: Tensor) -> tuple[Tensor, ...]:
+        ctx.finishes = finishes
+        ctx.set_materialize_grads(False)
+        return tuple(shard.detach() for shard in shards)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.finishes:
+            ctx.finishes.pop()()
+        return None, *gradients
+
+
 class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gathered: tuple[Bucket, list[int], list[Tensor]], *shards: Tensor) -> tuple[Tensor, ...]:
-        ctx.bucket, ctx.places, values = gathered
+    def forward(ctx: Any, gathered: tuple[Any, ...], *shards: Tensor) -> tuple[Tensor, ...]:
+        ctx.bucket, ctx.places, values, ctx.finishes = gathered
         ctx.set_materialize_grads(False)
         return tuple(values[place] for place in ctx.places)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.bucket.reduce_scattered(ctx.places, gradients)
+        overlaps = ctx.finishes is not None and not torch.is_anomaly_enabled()  # which reads each node's results
+        results, finish = ctx.bucket.reduce_scattered(ctx.places, gradients, overlaps)
+        if overlaps:
+            ctx.finishes[:] = [finish]
+        return None, *results

@@ -29,7 +29,10 @@ class _Copy(NamedTuple):
 class GatheredWeights:
     """Making one hooks the modules whose parameters are sharded along fsdp, or named in `cast`."""
 
-    def __init__(self, state: State, cast: Container[str], compute_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, state: State, cast: Container[str], compute_dtype: torch.dtype | None, keep_gathered: bool
+    ) -> None:
+        self._keep_gathered = keep_gathered
         names = state.compute_mesh.mesh_dim_names or ()
         axis = names.index("fsdp") if "fsdp" in names else None
         self._group = state.compute_mesh._group(() if axis is None else (axis,))
@@ -50,21 +53,25 @@ class GatheredWeights:
     @contextmanager
     def step(self) -> Iterator[None]:
         """Is entered round all the passes of a training step."""
+        self._cache.begin_step(self._keep_gathered)
         try:
             yield
-        finally:
             self._cache.end_pass()
+        finally:
+            self._cache.end_step()
 
     @contextmanager
     def _forward(self) -> Iterator[None]:
-        self._cache.end_pass()
-        self._cache.in_forward = True
+        self._cache.begin_forward()
         try:
             with self._showing({}):
                 yield
+        except Exception:
+            self._cache.drop()
+            raise
         finally:
-            self._cache.in_forward = False
-            self._cache.end_pass(keep_last=True)
+            self._cache.end_forward()
+        self._cache.end_pass(keep_last=True)
 
     def gathering(
         self, forward: Callable[..., Any], name: str, parameters: Iterable[Any], needed_in_backward: bool
@@ -81,15 +88,15 @@ class GatheredWeights:
                 self._cache.fetch(bucket)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            values = bucket.attached(self._cache.fetch(bucket))
-            frees = self._group.size > 1 and torch.is_grad_enabled()
+            values = bucket.attached(self._cache.fetch(bucket), self._cache.turns)
+            frees = self._group.size > 1 and torch.is_grad_enabled() and not self._keep_gathered
             with ExitStack() as stack:
                 stack.enter_context(self._showing(_copies_of(bucket, values)))
                 if frees:
                     stack.enter_context(saving_notes(self._cache, bucket, values))
                 result = forward(*args, **kwargs)
             # Which weights backward reads may differ with a rank's shard, but every rank reaches the block's result.
-            if frees and (shard := _first_computed(result)) is not None:
+            if frees and (shard := first_computed(result)) is not None:
                 shard.register_hook(regather)
             return result
 
@@ -105,6 +112,7 @@ class GatheredWeights:
             for weight, value, made in copies.values():
                 if version(value) != made:
                     weight.write_back(value)
+                    self._cache.forget_kept()
 
     def _shown(self, parameter: Any) -> Any:
         """What reading a parameter from its module gives. A stage of one rank may have put the plain shard there."""
@@ -151,7 +159,8 @@ def _copies_of(bucket: Bucket, values: list[Tensor]) -> dict[int, _Copy]:
     return {id(weight.parameter._local): _Copy(weight, value, version(value)) for weight, value in pairs}
 
 
-def _first_computed(result: Any) -> Tensor | None:
+def first_computed(result: Any) -> Tensor | None:
+    """The shard by which backward enters the block that gave `result`."""
     for leaf in (result,) if isinstance(result, Tensor) else tree_leaves(result):
         shard = leaf._local if isinstance(leaf, DTensor) else leaf
         if isinstance(shard, Tensor) and shard.grad_fn is not None:

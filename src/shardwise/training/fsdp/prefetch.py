@@ -2,6 +2,7 @@
 
 Where autograd would save a gathered weight, it saves a note of which one it was. Reading the note gathers the weight's
 bucket again. A rank keeps only the bucket that it gathered last, and the next one if that can arrive meanwhile.
+With `keep_gathered`, it keeps every bucket until the step ends.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from shardwise._torch.saving import active_saving_hooks, base_of, write_count
 from shardwise._torch.tensors import after_backward, current_backward
 from shardwise.tensor.dtensor import DTensor
-from shardwise.training.fsdp.buckets import Bucket
+from shardwise.training.fsdp.buckets import Bucket, Turns
 
 
 def in_backward() -> bool:
@@ -32,7 +33,31 @@ class PrefetchCache:
         self._successors: dict[tuple[bool, Bucket], Bucket] = {}
         self._previous: tuple[bool, Bucket] | None = None
         self._cleared_after = -1
+        self._kept: dict[Bucket, tuple[list[Tensor], list[int]]] | None = None  # each with its parameters' write counts
         self.in_forward = False
+        self.turns: Turns | None = None  # in a forward whose reduce-scatters overlap
+
+    def begin_step(self, keep_gathered: bool) -> None:
+        self._kept = {} if keep_gathered else None
+
+    def end_step(self) -> None:
+        self.drop()
+        self._kept = None
+
+    def begin_forward(self) -> None:
+        self.end_pass()
+        self.in_forward, self.turns = True, Turns() if self._overlaps else None
+
+    def end_forward(self) -> None:
+        self.in_forward, self.turns = False, None
+
+    def drop(self) -> None:
+        """Forgets the transfer that is under way. After a failure, the peers may never join it."""
+        self._held = self._prefetching = self._previous = None
+
+    def forget_kept(self) -> None:
+        if self._kept:
+            self._kept.clear()
 
     def fetch(self, bucket: Bucket) -> list[Tensor]:
         """Forward always gathers afresh, since the weights may have changed. Backward takes what is at hand."""
@@ -42,7 +67,7 @@ class PrefetchCache:
             after_backward(self.end_pass)
         if not (backward and self._held is not None and self._held[0] is bucket):
             self._held = None  # first, so that the new bucket can take its memory
-            self._held = bucket, self._arrived(bucket) or bucket.start()()
+            self._held = bucket, self._gathered(bucket, self._arrived(bucket))
         values = self._held[1]
         if self._overlaps and (backward or self.in_forward) and self._previous != (backward, bucket):
             self._prefetch(backward, bucket)
@@ -54,7 +79,17 @@ class PrefetchCache:
         """A single weight, which displaces nothing. In a block that checkpoints its parts, backward has it at hand."""
         if in_backward() and self._held is not None and bucket.weights[0] in self._held[0].weights:
             return [self._held[1][self._held[0].weights.index(bucket.weights[0])]]
-        return bucket.start()()
+        return self._gathered(bucket)
+
+    def _gathered(self, bucket: Bucket, arrived: list[Tensor] | None = None) -> list[Tensor]:
+        values = arrived or self._kept_values(bucket) or bucket.start()()
+        if self._kept is not None:
+            self._kept[bucket] = values, _write_counts(bucket)
+        return values
+
+    def _kept_values(self, bucket: Bucket) -> list[Tensor] | None:
+        values, writes = (self._kept or {}).get(bucket, (None, None))
+        return values if values is not None and writes == _write_counts(bucket) else None
 
     def end_pass(self, keep_last: bool = False) -> None:
         """Backward begins with the bucket that forward ended with, so that one is worth keeping in between."""
@@ -76,8 +111,12 @@ class PrefetchCache:
             self._successors[self._previous] = bucket
         self._previous = backward, bucket
         successor = self._successors.get(self._previous)
-        if successor is not None and self._prefetching is None:
+        if successor is not None and self._prefetching is None and self._kept_values(successor) is None:
             self._prefetching = successor, successor.start(prefetch=True)
+
+
+def _write_counts(bucket: Bucket) -> list[int]:
+    return [write_count(weight.parameter._local) for weight in bucket.weights]
 
 
 class _Note(NamedTuple):
