@@ -13,6 +13,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
         ("training_loop.py pp=2", "One device gives the same."),
         ("sharded_tensors.py", "One device gives the same."),
         ("video_diffusion.py", "One device gives the same."),
+        pytest.param("wan_fine_tuning.py", "One device gives the same.", marks=pytest.mark.slow),
         ("-m shardwise run -n 2 ddp_backend.py", "One device gives the same."),
         ("-m pytest -q -p no:cacheprovider test_with_simulate.py", "5 passed"),
     ],

@@ -98,3 +98,23 @@ def test_weights_are_saved_in_another_dtype_and_read_from_a_subfolder(tmp_path):
     expected = {name: value.bfloat16().float() for name, value in model.state_dict().items()}
     torch.testing.assert_close(sw.simulate(there_and_back, (model,), ranks=2)[0], expected, rtol=0, atol=0)
     assert type(model).from_pretrained(tmp_path / "text").dtype == torch.bfloat16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("merge", [False, True])
+def test_diffusers_opens_its_lora(merge, tmp_path):
+    from diffusers import WanTransformer3DModel
+
+    def save(rank, model):
+        sw.parallelize(model, sw.make_mesh(fsdp=2)).save_pretrained(tmp_path, merge_adapters=merge)
+
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 16, "num_layers": 2, "freq_dim": 8}
+    base = WanTransformer3DModel(in_channels=4, out_channels=4, text_dim=8, **sizes)
+    model, inputs = copy.deepcopy(base), (torch.randn(1, 4, 2, 4, 4), torch.ones(1), torch.randn(1, 3, 8))
+    model.add_adapter(peft.LoraConfig(init_lora_weights=False, target_modules=["to_q"]))
+    sw.simulate(save, (model,), ranks=2)
+    if merge:
+        base = WanTransformer3DModel.from_pretrained(tmp_path)
+    else:
+        base.load_lora_adapter(str(tmp_path), prefix=None, use_safetensors=True)
+    torch.testing.assert_close(base(*inputs).sample, model(*inputs).sample, rtol=1e-4, atol=1e-5)

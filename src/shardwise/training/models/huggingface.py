@@ -8,12 +8,13 @@ import copy
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardwise._torch.modules import without_wrappers
 from shardwise.training.safetensors_files import Stored, in_file_order, write_tensors
@@ -46,6 +47,21 @@ def resized_layers(model: Any) -> list[nn.Module]:
 
 def is_diffusers_model(module: nn.Module) -> bool:
     return hasattr(type(module), "save_config") and hasattr(type(module), "register_to_config")
+
+
+def remake_buffers(model: Any, names: Iterable[str]) -> None:
+    """diffusers computes tables in its constructors, so they come from a new model that has no weights."""
+    if not is_diffusers_model(model) or not (names := list(names)):
+        return
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        return None if parameter is None else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta), torch.device("cpu"), torch.random.fork_rng([]):
+        buffers = dict(type(model).from_config(model.config).named_buffers(remove_duplicate=False))
+    for name in buffers.keys() & names:
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, buffers[name].to(model.get_buffer(name).dtype))
 
 
 def is_peft_class(kind: type) -> bool:

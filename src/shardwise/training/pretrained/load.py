@@ -56,6 +56,9 @@ class Reader:
             instead = f" It holds {_listed(unused)}, which the model lacks." if unused else ""
             raise CheckpointError(f"{weights} lacks {_listed(needed)}.{instead} Check that it is for this model.")
         absent = [info for info in infos if found.keys().isdisjoint(info.names)]
+        huggingface.remake_buffers(
+            model, (info.names[0] for info in absent if not info.saved and getattr(*info.slots[0]).is_meta)
+        )
         self._kept = {info for info in absent if not getattr(*info.slots[0]).is_meta}
         self._made = initial_values(model, infos, [info for info in absent if info not in self._kept])
         _untie_differing(model, infos, found)
