@@ -10,10 +10,8 @@ from tests.compat.torch.scripts import OURS, THEIRS
 
 MODULES = "device_mesh tensor tensor.placement_types tensor.parallel tensor.parallel.style tensor.debug pipelining"
 MODULES += " pipelining.microbatch pipelining.schedules pipelining.stage"
-# The porting page lists these. They drive a stage by hand, or belong to PyTorch's own means of counting.
-BY_HAND = """backward_maybe_with_nosync backward_one_chunk backward_weight_one_chunk forward_maybe_with_nosync
-forward_one_chunk get_bwd_recv_ops get_bwd_send_ops get_fwd_recv_ops get_fwd_send_ops get_local_bwd_output
-perform_reduce_grad set_local_bwd_input set_local_fwd_input register_custom_function"""
+# The porting page lists these. Their arguments are PyTorch's private structures.
+PRIVATE = ("backward_maybe_with_nosync", "register_custom_function")
 BASES = (torch.Tensor, torch.nn.Module, torch.utils._python_dispatch.TorchDispatchMode)
 OLDER_NAMES = {"local_tensor": "local", "split_dim": "dim"}  # of a place whose PyTorch name is a keyword here
 ON_INSTANCES = {"device_type", "mesh_dim_names", "ndim", "shape", "has_backward", "dim"}
@@ -53,7 +51,7 @@ def test_names_and_signatures(module):
             found += differences(name, own, wanted)
         for member in dir(wanted) if inspect.isclass(wanted) else ():
             inherited = any(issubclass(wanted, base) and hasattr(base, member) for base in BASES)
-            if member.startswith("_") or inherited or member in BY_HAND.split() or member in ON_INSTANCES:
+            if member.startswith("_") or inherited or member in PRIVATE or member in ON_INSTANCES:
                 continue
             if not hasattr(own, member):
                 found.append(f"{name} lacks {member}")

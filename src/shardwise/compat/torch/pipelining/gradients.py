@@ -1,18 +1,14 @@
 """What happens to the stages' gradients round a step: replicas are summed once, at its end."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.parallel import DistributedDataParallel
 
-from shardwise import collectives
-from shardwise._torch.process_groups import changes_how_ddp_reduces
 from shardwise._torch.tensors import has_accumulation_hooks
+from shardwise.compat.torch.pipelining.replicas import average_gradients, ddp_wrappers, has_fsdp, reduce_gradients
 from shardwise.compat.torch.pipelining.stage import PipelineStage
 from shardwise.pipelining.executor import Weights
 from shardwise.pipelining.pipe import Stage
@@ -23,19 +19,14 @@ from shardwise.tensor.grad_reduction import deferred
 
 def needs_whole_backward(stage: PipelineStage) -> bool:
     """Whether something else than autograd makes the stage's weight gradients, or fetches its weights."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    wrappers = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
-    return stage.dw_builder is not None or any(isinstance(part, wrappers) for part in stage.submod.modules())
+    return stage.dw_builder is not None or has_fsdp(stage.submod)
 
 
 @contextlib.contextmanager
 def reduced_once(stages: Sequence[PipelineStage], schedule: Schedule) -> Iterator[Weights]:
     """Is entered round a step with backward. It gives the weights whose gradients may be added past autograd."""
     parameters = list({id(each): each for stage in stages for each in stage.submod.parameters()}.values())
-    parts = [part for stage in stages for part in stage.submod.modules()]
-    wrapped = [part for part in parts if isinstance(part, DistributedDataParallel)]
-    if any(map(changes_how_ddp_reduces, wrapped)):
-        raise NotImplementedError("A stage's DDP cannot have a communication hook or static_graph=True. Remove it.")
+    wrapped = [each for stage in stages for each in ddp_wrappers(stage.submod)]
     shared = [(each, ranks, each.grad) for each, ranks in _shared(stages, schedule)]
     for parameter, _, _ in shared:
         parameter.grad = None
@@ -47,14 +38,13 @@ def reduced_once(stages: Sequence[PipelineStage], schedule: Schedule) -> Iterato
             unwatched = [] if any(map(needs_whole_backward, stages)) else filter(None, map(_unwatched, parameters))
             yield Weights(set(unwatched))
         for parameter, ranks, _ in shared:
-            _reduce([parameter], "sum", ranks)
+            reduce_gradients([parameter], "sum", ranks)
     finally:
         for parameter, _, earlier in shared:
             if earlier is not None:
                 parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
     for module in wrapped:
-        own = [each for name, each in module.module.named_parameters() if name not in module.parameters_to_ignore]
-        _reduce([each for each in own if each.requires_grad], "avg", module.process_group)
+        average_gradients(module)
 
 
 def _unwatched(parameter: Tensor) -> int | None:
@@ -84,17 +74,3 @@ def _shared(stages: Sequence[PipelineStage], schedule: Schedule) -> Iterator[tup
             traced = next(part for part in own[index].submod.modules() if isinstance(part, Stage))
             if (parameter := traced.get_parameter(names[index])).requires_grad:
                 yield parameter, ranks
-
-
-@torch.no_grad()
-def _reduce(parameters: list[Any], op: str, group: Any) -> None:
-    """A parameter that only some ranks have used gets zeros from the others."""
-    used = collectives.all_gather_object([each.grad is not None for each in parameters], group=group)
-    grads = []
-    for parameter, *anywhere in zip(parameters, *used, strict=True):
-        if any(anywhere):
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            grads.append(parameter.grad.to_local() if isinstance(parameter, DTensor) else parameter.grad)
-    if grads:
-        collectives.all_reduce(grads, op, group=group, out=grads, bucket_mb=64)

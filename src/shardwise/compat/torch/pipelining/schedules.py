@@ -49,7 +49,7 @@ class _PipelineSchedule:
             wanted = "one" if isinstance(self, PipelineScheduleSingle) else "a list of this rank's"
             raise TypeError(f"{type(self).__name__} takes {wanted} PipelineStage of {__package__}.")
         if hasattr(self, "_step_microbatches"):
-            raise NotImplementedError("A schedule cannot drive its stages by hand. Write its pipeline_order instead.")
+            raise NotImplementedError("Nothing calls _step_microbatches. Write the schedule's pipeline_order instead.")
         self._stages, self._n_microbatches, self._loss_fn, self._specs = list(stages), n_microbatches, loss_fn, specs
         self._num_stages, self.pp_group_size = stages[0].num_stages, stages[0].group_size
         self.rank, self.scale_grads = stages[0].group_rank, scale_grads
@@ -171,6 +171,8 @@ class _PipelineSchedule:
                 f"This {type(self).__name__} runs {text.format(*has)}, but is given {text.format(*given)}."
             )
         self.stage_index_to_group_rank = {stage: schedule.rank_of(stage) for stage in range(schedule.stages)}
+        for stage in self._stages:
+            stage.stage_index_to_group_rank = self.stage_index_to_group_rank
 
     def _load_csv(self, filename: str) -> None:
         """Takes the actions from a file with a line for each rank. PyTorch has no public way to do that."""

@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwise import trees
 from shardwise.collectives.groups import resolve
+from shardwise.compat.torch.pipelining.by_hand import DrivenByHand
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor import DTensor
 
@@ -21,7 +22,7 @@ class PipeInfo(NamedTuple):
     shared: tuple[dict[int, str], ...]  # for each parameter that several stages use, its name by stage
 
 
-class PipelineStage:
+class PipelineStage(DrivenByHand):
     """Stage `stage_index` of `num_stages`, run by a rank of `group`. Its results are the next stage's arguments.
 
     Shapes and dtypes travel with every message, so they may change, and the examples (`input_args` and the like) are
@@ -45,37 +46,17 @@ class PipelineStage:
     ) -> None:
         if not 0 <= stage_index < num_stages:
             raise ValueError(f"A pipeline of {num_stages} has stages 0 to {num_stages - 1}, not {stage_index}.")
+        super().__init__()
         self.submod, self.stage_index, self.num_stages = submodule, stage_index, num_stages
         self.device, self.group, self.dw_builder = device, group, dw_builder
         self._members = resolve(group)
         self.group_rank, self.group_size = self._members.index, self._members.size
         if self.group_size > num_stages:
             raise RuntimeError(f"{num_stages} stages are too few for {self.group_size} ranks. Pass a smaller group=.")
-        self.has_backward = False
-        self.output_chunks: list[Any] = []  # of the last stage, from the latest step
+        self.stage_index_to_group_rank = {index: index % self.group_size for index in range(num_stages)}
         self._get_mesh = get_mesh
         self._example_meshes = _meshes_in((input_args, output_args, output_grads, input_grads))
         self._pipe: PipeInfo | None = None
-
-    @property
-    def is_first(self) -> bool:
-        """Whether this stage takes the step's positional arguments."""
-        return self.stage_index == 0
-
-    @property
-    def is_last(self) -> bool:
-        """Whether this stage's results go to the loss."""
-        return self.stage_index == self.num_stages - 1
-
-    def clear_runtime_states(self) -> None:
-        """Lets go of the latest step's outputs."""
-        self.output_chunks.clear()
-
-    def scale_grads(self, grad_scale_factor: float) -> None:
-        """Divides the gradients of the stage's parameters."""
-        for parameter in self.submod.parameters():
-            if parameter.grad is not None:
-                parameter.grad.div_(grad_scale_factor)
 
     def _mesh_like(self, names: tuple[str, ...] | None, shape: tuple[int, ...]) -> DeviceMesh:
         """This rank's counterpart of the mesh on which the stage before it made a DTensor."""

@@ -8,22 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from shardwise import trees
+from shardwise.compat.torch.pipelining.messages import packed, unpacked
 from shardwise.compat.torch.pipelining.stage import PipelineStage
 from shardwise.pipelining.chunks import Assignment
 from shardwise.pipelining.executor import Message
 from shardwise.pipelining.microbatches import merge_as_split, split_call, tensors_to_split
-from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.layout import Layout
-
-
-@dataclasses.dataclass(frozen=True)
-class _Sent:
-    """Stands for a message's tensor. For a DTensor it also has the layout, in a form that another mesh can take."""
-
-    _is_tree_leaf = True
-    index: int
-    mesh: tuple[Any, ...] | None = None  # its ranks, names and shape, and the sender's place
-    layout: tuple[Any, ...] = ()
+from shardwise.tensor.dtensor import DTensor
 
 
 @dataclasses.dataclass
@@ -45,6 +35,7 @@ class Step:
         # The first stage says which samples each microbatch has, since those of a sharded batch are not consecutive.
         self._assignments: dict[int, Assignment] = {}
         self._meshes: dict[Any, Any] = {}
+        self._built: set[tuple[int, int]] = set()
 
     def forward(self, stage: int, microbatch: int, received: Message | None) -> Message:
         own = self.stages[stage]
@@ -53,11 +44,12 @@ class Step:
             self._chunks = self._split()
         args, kwargs, target = (chunks[microbatch] for chunks in self._chunks)
         if received is not None:
-            args = self._unpacked(own, received)
+            args = unpacked(received.note[0], received.tensors, own._mesh_like, self._meshes)
             kwargs = kwargs if own._pipe is None else {}  # a trace hands on whatever later stages need
         output = own.submod(*args, **kwargs)
         if not own.is_last:
-            return self._packed(tuple(output) if type(output) in (tuple, list) else (output,))
+            note, tensors = packed(output, self._meshes)
+            return Message((note, self._assignments), [t.detach() if self.scale is None else t for t in tensors])
         if self.keeps_outputs:
             self.outputs[microbatch] = trees.map_leaves(_detached, output)
         if self.loss_fn is None:
@@ -76,7 +68,9 @@ class Step:
     @contextlib.contextmanager
     def backward_context(self, stage: int, microbatch: int) -> Iterator[None]:
         yield
-        if (builder := self.stages[stage].dw_builder) is not None:  # such a stage's backward is never split
+        # Such a stage's backward is never split, but the executor comes back here for the products that it deferred.
+        if (builder := self.stages[stage].dw_builder) is not None and (stage, microbatch) not in self._built:
+            self._built.add((stage, microbatch))
             builder()()
 
     def merged_outputs(self, spec: Any) -> Any:
@@ -96,43 +90,6 @@ class Step:
         scores = self.loss_fn is not None and any(stage.is_last for stage in self.stages.values())
         _, targets = split((), {"target": self.target if scores else None}, None, None)
         return args, kwargs, [each["target"] for each in targets]
-
-    def _packed(self, outputs: tuple[Any, ...]) -> Message:
-        tensors: list[Tensor] = []
-
-        def pack(_: trees.Path, leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            sent = _Sent(len(tensors))
-            if isinstance(leaf, DTensor):  # the shard travels as it is, and so does the gradient that autograd holds
-                if leaf._mirror is not None:
-                    leaf._mirror.refresh()
-                layout, leaf = leaf._layout, leaf._local
-                mesh = (layout.mesh._ranks, layout.mesh.mesh_dim_names, layout.mesh.shape, layout.mesh._coordinate)
-                self._meshes[mesh] = layout.mesh
-                sent = _Sent(sent.index, mesh, (tuple(layout.shape), layout.shardings, layout.partial))
-            tensors.append(leaf if self.scale is not None else leaf.detach())
-            return sent
-
-        return Message((trees.map_leaves(pack, outputs), self._assignments), tensors)
-
-    def _unpacked(self, stage: PipelineStage, message: Message) -> tuple[Any, ...]:
-        def unpack(_: trees.Path, leaf: Any) -> Any:
-            if not isinstance(leaf, _Sent):
-                return leaf
-            tensor = message.tensors[leaf.index]
-            if leaf.mesh is None:
-                return tensor
-            if leaf.mesh not in self._meshes:
-                mesh = self._meshes[leaf.mesh] = stage._mesh_like(*leaf.mesh[1:3])
-                if mesh._coordinate != leaf.mesh[3]:
-                    raise ValueError(
-                        f"This rank is at {mesh._coordinate} of {mesh}, but is sent the shard of {leaf.mesh[3]}. "
-                        "Take the pipeline's group and the stages' meshes from the axes of one mesh."
-                    )
-            return wrap(tensor, Layout(self._meshes[leaf.mesh], *leaf.layout))
-
-        return trees.map_leaves(unpack, message.note[0])
 
 
 def in_order(by_microbatch: dict[int, Any]) -> list[Any]:
