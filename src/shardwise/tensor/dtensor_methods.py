@@ -12,6 +12,7 @@ from shardwise.tensor.gradients import enter, inner_gradient, known_gradient, le
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import shard_of
 from shardwise.tensor.placements import Placements, Replicate, Shard, checked, to_layout, to_placements
+from shardwise.tensor.redistribute import move
 from shardwise.tensor.reduce_ops import averaged_over
 from shardwise.tensor.watching import shows_shards
 
@@ -72,11 +73,19 @@ def redistribute(
         tensor = wrap(_current(tensor)._local.clone(), tensor._layout)
     source, layout, dtype = tensor._layout, to_layout(mesh, tensor.shape, placements), forward_dtype or tensor.dtype
     casts = dtype != tensor.dtype or backward_dtype not in (None, dtype)
+    tracks = tensor._local.requires_grad and torch.is_grad_enabled()
+    leaf: Any = tensor._leaf if tracks and mesh is source.mesh and not source.outside else None
+    # Unless a step sums it with the others, a replicated leaf gets a gradient that needs no sum wherever that can be.
+    watched = leaf is not None and leaf.axes and not leaf.held and not source.partial
+    if watched:
+        leaf.watch(tensor._local)
     if layout.matches(source) and not casts:
         return tensor
     if mesh is not source.mesh and backward_dtype not in (None, dtype):
         raise ValueError("Between two meshes, gradients travel as the values do. Leave backward_dtype out.")
     tracks = _current(tensor)._local.requires_grad and torch.is_grad_enabled()
+    if watched and not (casts or layout.replicated or layout.partial):
+        return wrap(_Sharding.apply(tensor._local, [tensor], layout), layout)
     if tracks and mesh is source.mesh and not source.outside and (casts or {*layout.replicated} - {*source.replicated}):
         return wrap(_Redistributing.apply(tensor._local, [tensor], layout, dtype, backward_dtype), layout)
     return wrap(_own_shard(_cast(tensor, dtype), layout), layout)
@@ -141,6 +150,19 @@ class _Redistributing(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad, layout = known_gradient(grad, ctx.target)
         return inner_gradient(grad.to(ctx.back), layout, ctx.owner).to(ctx.dtype), None, None, None, None
+
+
+class _Sharding(torch.autograd.Function):
+    """Backward gathers the shards' gradients, which sends half as much as summing them with zeros between."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, boxed: list[DTensor], target: Layout) -> Tensor:
+        ctx.owner, ctx.target = boxed[0]._layout, target
+        return _own_shard(boxed[0], target)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return inner_gradient(move(grad, ctx.target, ctx.owner), ctx.owner, ctx.owner), None, None
 
 
 class _LeavingAs(torch.autograd.Function):

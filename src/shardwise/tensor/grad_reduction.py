@@ -10,6 +10,7 @@ On any other, a few numbers that tell the same are summed too. They stay on the 
 import contextlib
 import itertools
 import operator
+import weakref
 import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +25,7 @@ from shardwise.collectives.operands import buckets, check_tensor, dense, listed
 from shardwise.errors import CollectiveError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.tensor.gradients import gradient_layout, inner_gradient
+from shardwise.tensor.gradients import common_axes, gradient_layout, inner_gradient, share
 from shardwise.tensor.layout import Layout
 from shardwise.transport.group import Finish, Group
 
@@ -57,12 +58,27 @@ class Leaf:
         self.hooks: dict[int, Callable[[Any], None]] = OrderedDict()  # post-accumulate ones
         self.owner: Any = None  # the DTensor, once a hook needs it
         self.intercepts = False  # whether the shard has a hook that runs `gradient_hooks`
+        self.common: bool | None = None  # whether what arrives is a share of one value; None unless `watch` was called
 
     @property
     def grad(self) -> DTensor | None:
         if self.total is not None and not isinstance(self.total, DTensor):
             self.total = wrap(self.total, self.layout)
         return self.total
+
+    def watch(self, shard: Tensor) -> None:
+        """From now on, a gradient that is known to be the same on all replicas is not summed.
+
+        That is read before autograd accumulates, since whether it then keeps the tensor or a copy may differ by rank.
+        """
+        if self.common is None:
+            self.common, held = False, weakref.ref(shard)
+
+            def look(grad: Tensor | None) -> None:
+                alone = grad is not None and getattr(held(), "grad", grad) is None and not self.gradient_hooks
+                self.common = alone and {*common_axes(grad, self.layout)} == {*self.axes}  # type: ignore[arg-type]
+
+            shard.register_hook(look)
 
     def arrived(self, shard: Tensor) -> None:
         if (grad := shard.grad) is None:
@@ -72,9 +88,9 @@ class Leaf:
             grad = shard.grad = grad.clone()
         if self.held:
             return
-        if not self.axes:
+        if not self.axes or self.common:
             shard.grad = None
-            self.add(grad)
+            self.add(grad / share(self.layout, self.axes) if self.axes else grad)
         elif self.hooks:
             _reduce_gradients({self: shard})
         else:

@@ -64,11 +64,17 @@ def known_gradient(grad: Tensor, owner: Layout) -> tuple[Tensor, Layout]:
     It is replicated along the axes where `grad` is still what `own_share` made, or a view of it, and a
     partial sum along the other replicated ones. Adding to a share, as autograd does for a second use, ends that.
     """
+    axes = common_axes(grad, owner)
+    return grad / share(owner, axes) if axes else grad, owner.with_partial({*owner.replicated} - {*axes})
+
+
+def common_axes(grad: Tensor, owner: Layout) -> tuple[int, ...]:
+    """The axes along which `grad` is known to be the replicas' shares of one value."""
     if grad.layout is torch.strided and not torch.is_grad_enabled():
         mesh, axes, made = getattr(grad.untyped_storage(), _SHARE_OF, (None, (), None))
         if mesh is owner.mesh and made is not None and made == version(grad) and {*axes} <= {*owner.replicated}:
-            return grad / share(owner, axes), owner.with_partial({*owner.replicated} - {*axes})
-    return grad, gradient_layout(owner)
+            return axes
+    return ()
 
 
 def enter(plain: Tensor, layout: Layout) -> Tensor:
@@ -98,7 +104,8 @@ class _Entering(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         owner = ctx.owner
-        return leave(combine(grad, owner.mesh, _in_space(owner, owner.replicated)), owner.with_partial(())), None
+        grad, layout = known_gradient(grad, owner)
+        return leave(combine(grad, owner.mesh, _in_space(owner, layout.partial)), owner.with_partial(())), None
 
 
 class _Leaving(torch.autograd.Function):

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 
 import pytest
@@ -237,3 +238,35 @@ def test_visualize_sharding(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[:4] == ["x", "         Col 0-3", "Row 0-1  cpu:0,1", "Row 2-2  cpu:2,3"]
     assert sum("Row 0-3" in line for line in lines) == 1
+
+
+@on_ranks(3)
+def test_a_replicated_gradient_is_not_summed_again(rank, mesh):
+    whole, mode, kept = values(4, 2), CommDebugMode(), []
+    for placement, sent in ((Replicate(), {}), (Shard(0), {OPS.all_gather_into_tensor: 1})):
+        x, seed = distribute_tensor(whole.clone().requires_grad_(), mesh), distribute_tensor(whole, mesh, [placement])
+        for times in (1, 2):
+            y = x.redistribute(mesh, [placement]).view(4, 2)
+            if rank == 0:  # autograd then copies the gradient on this rank only
+                y._local.register_hook(kept.append)
+            with mode:
+                y.backward(seed)
+            assert mode.get_comm_counts() == sent
+            assert_close(x.grad.to_local(), whole * times)
+        (x.redistribute(mesh, [placement]) * distribute_tensor(whole, mesh, [Shard(1)]) + x).sum().backward()
+        assert_close(x.grad.to_local(), whole * 3 + 1)
+    own = whole.clone().requires_grad_()
+    with mode:
+        DTensor.from_local(own, mesh).redistribute(mesh, [Replicate()]).to_local().backward(whole)
+    assert mode.get_total_counts() == 0
+    assert_close(own.grad, whole)
+
+
+@on_ranks(6)
+def test_gradients_of_redistribute_on_two_axes(rank, line):
+    mesh, whole = init_device_mesh("cpu", (2, 3)), values(4, 2)
+    cuts = list(itertools.product([Replicate(), Shard(0)], [Replicate(), Shard(0), Shard(1)]))
+    for source, target in itertools.product(cuts, cuts):
+        x = distribute_tensor(whole.clone().requires_grad_(), mesh, source, src_data_rank=None)
+        x.redistribute(mesh, target).backward(distribute_tensor(whole, mesh, target, src_data_rank=None))
+        assert_close(x.grad.full_tensor(), whole)
