@@ -176,6 +176,10 @@ class DeviceMesh:
                 raise UsageError(f"{other} has an axis {name!r} already. Give the flattened one another name.")
         return flat
 
+    def _get_root_mesh(self) -> "DeviceMesh":
+        """For DDP's `device_mesh=`. Equal meshes are one object, so none is a slice of any one other."""
+        return self
+
     def _override_backends(self, choices: Sequence[tuple[str | None, Any]]) -> None:
         if len(choices) != self.ndim or not all(isinstance(each, tuple) and len(each) == 2 for each in choices):
             raise ValueError(f"backend_override needs a (backend, options) pair for each of {self.ndim} axes.")

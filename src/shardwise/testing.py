@@ -5,6 +5,7 @@ import functools
 import itertools
 import sys
 import unittest
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -19,8 +20,20 @@ from shardwise.errors import RankError
 from shardwise.mesh import DeviceMesh
 from shardwise.runtime.simulated_backend import SimulatedProcessGroup
 from shardwise.tensor import DTensor
+from shardwise.tensor.pickling import allow_pickling
 
-__all__ = ["DTensorTestBase", "create_local_tensor_test_class", "maybe_run_for_local_tensor", "with_comms"]
+__all__ = [
+    "NUM_DEVICES",
+    "DTensorContinuousTestBase",
+    "DTensorTestBase",
+    "create_local_tensor_test_class",
+    "map_local_for_rank",
+    "map_local_tensor_for_rank",
+    "maybe_run_for_local_tensor",
+    "with_comms",
+]
+
+NUM_DEVICES = 4
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,7 +47,7 @@ class DTensorTestBase(unittest.TestCase):
     waits for another, in seconds. A test fails with the traceback of the first rank that fails.
     """
 
-    world_size: Any = 4
+    world_size: Any = NUM_DEVICES
     timeout: float = 300
     rank: Any = -1
     is_local_tensor_enabled: Any = False
@@ -88,6 +101,12 @@ class DTensorTestBase(unittest.TestCase):
         with self.assertRaises(self.failureException, msg=msg or f"{first!r} equals {second!r}"):
             self.assertEqual(first, second, **options)
 
+    def assertNotWarn(self, callable: Callable[[], Any], msg: str = "") -> None:
+        """Fails if the call gives any warning."""
+        with warnings.catch_warnings(record=True, action="always") as given:
+            callable()
+        self.assertFalse([str(each.message) for each in given], msg)
+
     # unittest calls these three in the runner's process. Set-up and tear-down belong to the ranks.
 
     def _callSetUp(self) -> None:
@@ -111,6 +130,9 @@ class DTensorTestBase(unittest.TestCase):
                 self.skipTest(reason)
 
 
+DTensorContinuousTestBase = DTensorTestBase  # in PyTorch, its tests share their processes
+
+
 class _RankBody:
     """One rank's run of one test. It gives the reason if the test is skipped."""
 
@@ -125,6 +147,7 @@ class _RankBody:
     def __call__(self, rank: int) -> str | None:
         case = self.cls(self.name)
         case.rank = rank
+        allow_pickling()
         with contextlib.ExitStack() as stack:
             if case.is_local_tensor_enabled:
                 stack.enter_context(as_default_group(SimulatedProcessGroup(range(case.world_size))))
@@ -235,3 +258,13 @@ def create_local_tensor_test_class(
 def maybe_run_for_local_tensor(func: Function) -> Function:
     """Gives `func` back. In PyTorch it makes `func` run once for each rank, as all code does here."""
     return func
+
+
+def map_local_for_rank(rank: int, func: Callable[[int], Any]) -> Any:
+    """`func(rank)`."""
+    return func(rank)
+
+
+def map_local_tensor_for_rank(tensor: Any, rank: int, func: Callable[[Any, int], Any]) -> Any:
+    """`func(tensor, rank)`."""
+    return func(tensor, rank)

@@ -1,5 +1,7 @@
 """Sharded tensors."""
 
+from shardwise.tensor import distributed_checkpoint as distributed_checkpoint
+from shardwise.tensor import pickling as pickling
 from shardwise.tensor import rules as rules
 from shardwise.tensor.constructors import distribute_tensor
 from shardwise.tensor.custom_ops import local_map, register_rule

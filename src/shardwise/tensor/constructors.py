@@ -22,6 +22,10 @@ from shardwise.tensor.reduce_ops import as_sums, averaged_over, with_reduce_ops
 from shardwise.tensor.sharding import Factor
 
 
+class _NoShardError(TypeError, RuntimeError):
+    """Code written for PyTorch expects a RuntimeError."""
+
+
 @never_compiled
 def distribute_tensor(
     tensor: Tensor,
@@ -86,7 +90,7 @@ def from_local(
         raise TypeError("local and local_tensor are two names for the shard. Give it once.")
     local = local_tensor if local is None else local
     if not isinstance(local, Tensor) or isinstance(local, DTensor):
-        raise TypeError(f"from_local takes this rank's shard as a plain tensor, not {type(local).__name__}.")
+        raise _NoShardError(f"from_local takes this rank's shard as a plain tensor, not {type(local).__name__}.")
     if (shape is None) != (stride is None):
         raise UsageError("from_local takes the whole tensor's shape and stride together. Give both, or neither.")
     device_mesh = given_or_entered(device_mesh)

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -160,11 +160,19 @@ class DTensor(Tensor):
         """What others have set on this tensor, such as the mark of a Parameter."""
         return {name: value for name, value in vars(self).items() if name not in DTensor.__annotations__}
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise TypeError(
-            "A DTensor cannot be pickled, since this rank holds only a shard of it. "
-            "Use .full_tensor() or .to_local(), or sw.save for a checkpoint."
-        )
+    # The bodies of these four are in pickling.py and distributed_checkpoint.py.
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def __create_chunk_list__(self) -> list[Any]:
+        raise NotImplementedError
+
+    def __create_write_items__(self, fqn: str, object: Any) -> list[Any]:
+        raise NotImplementedError
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        raise NotImplementedError
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardwise.mesh import DeviceMesh, UsageError
+from shardwise.tensor.pickling import allow_pickling
 
 __all__ = ["DeviceMesh", "init_device_mesh"]
 
@@ -28,6 +29,7 @@ def init_device_mesh(
         raise UsageError(f"mesh_shape has a positive size for each axis, as in (2, 4), not {mesh_shape}.")
     grid = torch.arange(math.prod(mesh_shape), device="cpu").view(tuple(mesh_shape))
     mesh = DeviceMesh(device_type, grid, mesh_dim_names=mesh_dim_names)
+    allow_pickling()
     chosen: dict[int, tuple[str | None, Any]] = {}
     for key, choice in (backend_override or {}).items():
         if mesh._axis(key) in chosen:

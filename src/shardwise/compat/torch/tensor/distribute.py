@@ -15,6 +15,7 @@ from shardwise.compat.torch.tensor.debug import counted_as_scatter
 from shardwise.mesh import DeviceMesh, UsageError, given_or_entered
 from shardwise.tensor import DTensor, Partial, Replicate
 from shardwise.tensor.dtensor import wrap
+from shardwise.tensor.pickling import allow_pickling
 from shardwise.tensor.placements import Placements, checked, to_layout
 from shardwise.tensor.reduce_ops import as_sums, with_reduce_ops
 
@@ -31,6 +32,7 @@ def distribute_tensor(
     """`sw.distribute_tensor` for a leaf. The values are those of the rank at place `src_data_rank` on every axis."""
     mesh = given_or_entered(device_mesh)
     placements = checked(mesh, placements)
+    allow_pickling()
     if isinstance(tensor, Tensor) and not tensor.is_leaf:
         raise UsageError("This tensor is no leaf, and the result would be one. Detach it, or use DTensor.from_local.")
     if isinstance(tensor, DTensor):
