@@ -54,7 +54,7 @@ def remake_buffers(model: Any, names: Iterable[str]) -> None:
     if not is_diffusers_model(model) or not (names := list(names)):
         return
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
         return None if parameter is None else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(to_meta), torch.device("cpu"), torch.random.fork_rng([]):
