@@ -3,12 +3,12 @@
 import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import stateless
+from torch.nn.utils import parametrize, stateless
 from torch.utils.hooks import RemovableHandle
 
 CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module"
@@ -48,6 +48,27 @@ def remove_forward_hooks(modules: Iterable[nn.Module], ids: range) -> None:
         for table in (module._forward_pre_hooks, module._forward_hooks):
             for key in [key for key in table if key in ids]:
                 del table[key]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )
+
+
+def with_parameters(module: nn.Module, parameters: Mapping[str, Tensor]) -> nn.Module:
+    """A shallow copy that has its class's forward, no parametrizations, and these tensors for parameters."""
+    copy = object.__new__(parametrize.type_before_parametrizations(module))
+    vars(copy).update({name: value for name, value in vars(module).items() if name not in ("forward", *parameters)})
+    copy._parameters = dict.fromkeys(module._parameters) | {
+        name: tensor for name, tensor in parameters.items() if "." not in name
+    }
+    copy._modules = {key: child for key, child in module._modules.items() if key != "parametrizations"}
+    for key, child in copy._modules.items():
+        inner = {name.removeprefix(f"{key}."): each for name, each in parameters.items() if name.startswith(f"{key}.")}
+        if inner:
+            copy._modules[key] = with_parameters(child, inner)
+    return copy
 
 
 def in_functional_call() -> bool:

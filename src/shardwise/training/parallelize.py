@@ -19,6 +19,7 @@ from shardwise.training.activation_checkpointing import recomputed
 from shardwise.training.copying import Copier
 from shardwise.training.direct_calls import forward_of, serve_direct_calls
 from shardwise.training.distribute import distribute_weights
+from shardwise.training.experts.op import route_experts
 from shardwise.training.fsdp.hooks import GatheredWeights
 from shardwise.training.gradients import clip_grad_norm
 from shardwise.training.live import LiveModel
@@ -52,7 +53,7 @@ def parallelize(
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> Any:
-    """Spreads `model`, an nn.Module or a Pipe, over the axes dp, fsdp, tp, sp and pp of `mesh`, and returns it.
+    """Spreads `model`, an nn.Module or a Pipe, over the axes dp, fsdp, tp, sp, pp and ep of `mesh`, and returns it.
 
     The model is changed in place: its parameters become sharded tensors, and so do any that are added later. It also
     gets the methods `forward_backward`, `evaluate`, `clip_grad_norm_`, `full_state_dict` and `save_pretrained`.
@@ -124,6 +125,7 @@ def _apply(plan: ParallelPlan, state: State, read: load.Reader | None, sources: 
     if isinstance(model, Pipe):
         _wrap_stages(model, plan, state, weights)
     else:
+        route_experts(model)
         _wrap_modules(plan, state, weights)
     return Steps(state, plan, stages, weights)
 

@@ -16,6 +16,7 @@ from shardwise.sequence.context_parallel import attention_method
 from shardwise.tensor.placements import Placement, Replicate, to_shardings
 from shardwise.training import mixed_precision
 from shardwise.training.batch import Dims
+from shardwise.training.experts.placements import expert_plan, with_expert_patterns
 from shardwise.training.fsdp.buckets import fsdp_placement
 from shardwise.training.microbatching.module_state import ModuleState
 from shardwise.training.pipeline.split import StageSplit, split_into_stages
@@ -88,8 +89,10 @@ def _plan(model: nn.Module, sizes: Mapping[str, int], options: Options, device: 
         axes = {"dp": 1} | axes
     infos = tensor_infos(model)
     has_tp = "tp" in axes or (options.plan is not None and "tp" in sizes)
-    on_tp = tensor_plan(model, sizes["tp"], options.plan) if has_tp else {}
-    placements = {info.names[0]: _placements(info, axes, on_tp) for info in infos}
+    experts = expert_plan(model, sizes, options.compute_dtype)
+    on_tp = tensor_plan(model, sizes["tp"], with_expert_patterns(options.plan, experts.on_tp)) if has_tp else {}
+    by_axis = {"tp": on_tp, "ep": experts.on_ep}
+    placements = {info.names[0]: _placements(info, axes, by_axis) for info in infos}
     split = split_into_stages(model, infos, schedule, options.cuts, options.sample, device)
     cast = [info for info in infos if mixed_precision.is_cast(model, info, options.compute_dtype)]
     gathered = [info for info in infos if info.is_parameter] if "fsdp" in axes else cast
@@ -122,10 +125,18 @@ def _schedule_for(schedule: str | Schedule, ranks: int, microbatches: int | None
     return schedule
 
 
-def _placements(info: TensorInfo, axes: Mapping[str, int], on_tp: Mapping[str, Placement]) -> tuple[Placement, ...]:
-    on = {"tp": next((on_tp[name] for name in info.names if name in on_tp), Replicate())}
+def _placements(
+    info: TensorInfo, axes: Mapping[str, int], by_axis: Mapping[str, Mapping[str, Placement]]
+) -> tuple[Placement, ...]:
+    on = {
+        axis: next((chosen[name] for name in info.names if name in chosen), Replicate())
+        for axis, chosen in by_axis.items()
+    }
     if "fsdp" in axes and info.is_parameter:
-        on["fsdp"] = fsdp_placement(info.shape, on["tp"], axes["fsdp"])
+        shape = info.shape
+        if on["ep"].is_shard():  # fsdp shards what ep leaves, which may be a single expert
+            shape = torch.Size((-(-shape[0] // axes["ep"]), *shape[1:]))
+        on["fsdp"] = fsdp_placement(shape, on["tp"], axes["fsdp"])
     placements = tuple(on.get(name, Replicate()) for name in axes)
     try:
         to_shardings(tuple(axes.values()), info.shape, placements)

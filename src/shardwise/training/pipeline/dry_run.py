@@ -24,7 +24,7 @@ _SHAPE_ONLY = {
     *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
 _SHAPED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive"}
-_NOT_WORTH_RUNNING = {*PRODUCTS, "convolution", "_scaled_dot_product_flash_attention_for_cpu"}
+_NOT_WORTH_RUNNING = {*PRODUCTS, "_grouped_mm", "convolution", "_scaled_dot_product_flash_attention_for_cpu"}
 
 
 class Source(NamedTuple):
@@ -177,6 +177,10 @@ def _zeros_for(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op.name in PRODUCTS:
         left, right = args[PRODUCTS[op.name] :][:2]
         return left.new_zeros((*left.shape[:-1], right.shape[-1]))
+    if op.name == "_grouped_mm":  # its meta kernel refuses a weight's zero strides too
+        left, right, offsets = (*args, None)[:3]
+        groups = offsets.shape if left.ndim == right.ndim == 2 else left.shape[:-2] if right.ndim == 3 else ()
+        return left.new_zeros((*groups, left.shape[-2], right.shape[-1]))
     meta_args, meta_kwargs = tree_map(
         lambda each: each.to("meta") if isinstance(each, Tensor) else each, (args, kwargs)
     )
