@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
-from tests.runtime.processes import script
+from tests.runtime.processes import python, script
 
 # The first host has ranks 0 and 1, and the second has rank 2. Both live in a process namespace that ends with this.
 HOSTS = """
@@ -15,7 +17,8 @@ HOSTS = """
     start() {
         ip link set lo up && ip address add "192.0.2.$2/24" dev "$1" && ip link set "$1" up
         GLOO_SOCKET_IFNAME=$1 "$PYTHON" -m torch.distributed.run --nnodes 2 --node-rank $(($2 - 1)) \\
-            --nproc-per-node "$3" --master-addr 192.0.2.1 --local-addr "192.0.2.$2" "$JOB"
+            --nproc-per-node "$3" --master-addr 192.0.2.1 --local-addr "192.0.2.$2" \\
+            --max-restarts "$RESTARTS" "$JOB"
     }
     export -f start
     unshare --net bash -c 'until ip link show far >/dev/null 2>&1; do sleep 0.05; done; start far 2 1' &
@@ -67,18 +70,22 @@ JOB = """
 """
 
 
-def test_training_on_two_hosts(tmp_path):
+def run_on_two_hosts(job, folder, restarts=0, **settings):
     try:
         cable = ["ip", "link", "add", "near", "type", "veth", "peer", "name", "far"]
         subprocess.run([*ISOLATED, *cable], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError) as error:
         pytest.skip(f"network namespaces cannot be made here: {getattr(error, 'stderr', error)}")
 
-    settings = {"PYTHON": sys.executable, "JOB": str(script(tmp_path, JOB)), "SHARDWISE_CHECK": "1"}
-    command = ["timeout", "-s", "KILL", "240", *ISOLATED, "bash", script(tmp_path, HOSTS, "hosts.sh")]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    settings |= {"PYTHON": sys.executable, "JOB": str(script(folder, job)), "RESTARTS": str(restarts)}
+    command = ["timeout", "-s", "KILL", "240", *ISOLATED, "bash", script(folder, HOSTS, "hosts.sh")]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, cwd=folder)
     assert done.returncode == 0, done.stderr[-5000:]
+    return done.stdout
 
+
+def test_training_on_two_hosts(tmp_path):
+    run_on_two_hosts(JOB, tmp_path, SHARDWISE_CHECK="1")
     reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(3)]
     errors = [report.pop("error") for report in reports]
     assert reports == [
@@ -89,3 +96,26 @@ def test_training_on_two_hosts(tmp_path):
     for text in errors:
         assert "rank 1: all_reduce(sum) float32[2]" in text and "rank 2: all_reduce(sum) float32[3]" in text
         assert "script.py:" in text
+
+
+TRAIN = ["train", "--mesh", "dp=3", "--steps", "5", "--seq-len", "16", "--dropout", "0.1", "--json"]
+LOSING_A_RANK = f"""
+    import itertools, os, signal
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+    from shardwise.cli import main
+
+    steps = itertools.count(1)
+    if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("2", "0"):
+        register_optimizer_step_post_hook(lambda *_: next(steps) == 4 and os.kill(os.getpid(), signal.SIGKILL))
+    main([*{TRAIN}, "--out", "broken", "--save-every", "2", "--resume"])
+"""
+
+
+@pytest.mark.slow
+def test_a_job_that_loses_a_rank_restarts_and_ends_with_the_weights_of_an_unbroken_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    output = run_on_two_hosts(LOSING_A_RANK, tmp_path, restarts=1)
+    assert [json.loads(line)["step"] for line in output.splitlines()] == [1, 2, 3, 3, 4, 5]
+    assert python("-m", "shardwise", *TRAIN, "--out", "unbroken", cwd=tmp_path)[0] == 0
+    broken, unbroken = (load_file(tmp_path / name / "model/model.safetensors") for name in ("broken", "unbroken"))
+    torch.testing.assert_close(broken, unbroken, rtol=0, atol=0)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+_IN_PLACE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
     "avg": torch.add,
     "prod": torch.mul,
@@ -49,3 +50,20 @@ def reduce(parts: Sequence[Tensor], op: str, scale: float) -> Tensor:
     if factor != 1:
         total *= factor if wide.is_floating_point or wide.is_complex else int(factor)
     return total.to(dtype)
+
+
+def reduce_into(out: Tensor, parts: Sequence[Tensor], op: str, scale: float, spare: Tensor | None) -> None:
+    """Writes `scale * op(parts)` to `out`, which may be one of them. Any of these may be in the widened dtype.
+
+    `spare` is the first part or the second, and may be overwritten. With it, the usual cases allocate nothing.
+    """
+    wide = widened(out.dtype)
+    rounds_once = out.dtype == wide or (len(parts) == 2 and scale == 1)
+    if spare is None or not (out.dtype in _IN_PLACE and rounds_once and all(part.dtype == out.dtype for part in parts)):
+        out.copy_(reduce([part.to(wide) for part in parts], op, scale))
+        return
+    total = parts[0]
+    for index, part in enumerate(parts[1:], 2):
+        total = _COMBINE[op](total, part, out=out if index == len(parts) else spare)
+    if scale != 1:
+        out.mul_(scale)

@@ -15,7 +15,9 @@ import torch.distributed as dist
 from shardwise.transport import rendezvous
 from shardwise.transport.channel import Channel, Link
 from shardwise.transport.cpu_quota import within_quota
-from shardwise.transport.gloo.channel import GlooChannel, Network
+from shardwise.transport.gloo.channel import GlooChannel
+from shardwise.transport.gloo.network import Network
+from shardwise.transport.gloo.rounds import Hosts
 from shardwise.transport.plans import Route, fingerprint
 from shardwise.transport.shm.encoding import MAX_RANKS
 
@@ -58,6 +60,7 @@ class Job:
         obstacles: dict[int, str | None] = self._gather("obstacle", obstacle)
 
         self._neighbours = frozenset(neighbours)
+        self._hosts = {peer: greeting.host for peer, greeting in greetings.items()}
         wishes = {greeting.check for greeting in greetings.values()}
         self._check = True if True in wishes else False if False in wishes else None
         if self._endpoint is not None and any(obstacles[peer] for peer in neighbours):
@@ -114,7 +117,8 @@ class Job:
 
             return ShmChannel(self._endpoint, route, timeout)
         assert self._network is not None
-        return GlooChannel(self._network, route, timeout, self.checks(ranks))
+        hosts = Hosts([self._hosts[peer] for peer in ranks], route.index)
+        return GlooChannel(self._network, route, hosts, timeout, self.checks(ranks))
 
     def release(self) -> None:
         """One user is done. After the last, delivers what is still queued and leaves."""

@@ -11,7 +11,7 @@ import math
 import pickle
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,6 +88,7 @@ class Plan:
     scale: float = 1.0
     unsized: bool = False  # bytes of any length arrive, and are the call's result
     words: bytes = b""  # the C core's form, made on first use
+    stages: Any = None  # Gloo's form, likewise
 
 
 def specs(tensors: Iterable[Tensor]) -> Specs:
@@ -171,16 +172,16 @@ def reducing(route: Route, shares: Sequence[Spans], target: Spans, op: str) -> P
     return dealing(route, shares, [target] * route.size)._replace(op=op)
 
 
-def _even_shares(tensors: Spans, members: int) -> list[list[Span]]:
+def even_shares(tensors: Spans, members: int) -> list[list[Span]]:
     """Splits the tensors, taken as one run of bytes, into about equal shares."""
     shares: list[list[Span]] = [[] for _ in range(members)]
     quota, done = -(-size_of(tensors) // (members * 64)) * 64, 0
-    for operand, _, length, dtype in tensors:
+    for operand, first, length, dtype in tensors:
         start = 0
         while start < length:
             member = done // quota
             taken = min(length - start, -((done - (member + 1) * quota) // dtype.itemsize))
-            shares[member].append(Span(operand, start, taken, dtype))
+            shares[member].append(Span(operand, first + start, taken, dtype))
             start, done = start + taken, done + taken * dtype.itemsize
     return shares
 
@@ -195,9 +196,9 @@ def all_reduce(route: Route, xs: Specs, outs: Specs, op: str, scale: float, note
     phases = [spreading(route, inputs, [outputs] * route.size)._replace(op=op)]
     fits = [span[2:] for span in inputs] == [span[2:] for span in outputs]
     if fits and route.size > 2 and nbytes * (route.size - 1) > _ALL_REDUCE_AT_ONCE:
-        places = _even_shares(outputs, route.size)
+        places = even_shares(outputs, route.size)
         mine = places[route.index]
-        phases = [reducing(route, _even_shares(inputs, route.size), mine, op), spreading(route, mine, places)]
+        phases = [reducing(route, even_shares(inputs, route.size), mine, op), spreading(route, mine, places)]
     return make_plan(route, call_on("all_reduce", xs, op, scale, note=note), phases, len(xs) + len(outs), nbytes)
 
 

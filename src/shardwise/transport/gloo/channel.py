@@ -1,84 +1,42 @@
 """Runs plans over Gloo: between hosts, and wherever the C core is missing.
 
 All groups send over one set of connections, told apart by tags. So making a group involves nobody and costs nothing,
-and every dtype, op and unequal split gives the same bits as in shared memory.
+every dtype, op and unequal split works, and a call that a failed step left half made can be swept up.
 """
 
 import contextlib
 import functools
 import pickle
-import queue
 import threading
 import time
-from collections import defaultdict
+from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.errors import CollectiveError
 from shardwise.transport import arithmetic, calls
-from shardwise.transport.channel import Arrival, Channel, Link, Pending, Standing
-from shardwise.transport.gloo.lanes import Lanes
-from shardwise.transport.gloo.store_board import StoreBoard
+from shardwise.transport.channel import Arrival, Channel, Pending, Standing
+from shardwise.transport.gloo.network import NEVER, Network
+from shardwise.transport.gloo.rounds import SCRATCH, Hosts, Round, stages_of
+from shardwise.transport.group import Finish, finished
 from shardwise.transport.plans import Phase, Plan, Route, Spans, fingerprint, size_of
-from shardwise.transport.watch import TICK, Watch
 
-_NEVER = timedelta(days=365)  # Gloo answers a timeout by closing every connection, so the watch keeps the time instead
-_UNUSED_TAG = 2**31 - 1
 _HEADER_BYTES = 4096 + 512
 
 Begun = dict[tuple[bool, int, int], tuple[int, int]]
 """By whether they are sends, the peer and the tag: how many transfers Gloo was given, and the bytes of the last."""
 
 
-class Network(Link):
-    """This rank's connections to all the ranks of its job."""
-
-    def __init__(self, store: dist.Store, ranks: Sequence[int], rank: int) -> None:
-        self.ranks = ranks
-        self.places = {member: place for place, member in enumerate(ranks)}
-        self.lanes = Lanes()
-        self.board = StoreBoard(store, rank, self.lanes)
-        super().__init__(Watch(rank, self.board))
-        self.gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), self.places[rank], len(ranks), _NEVER)
-        self.to_self: dict[int, queue.SimpleQueue[Tensor]] = defaultdict(queue.SimpleQueue)
-        self.waited = 0.0
-        self.left = threading.Event()
-        self.lanes.submit("courier", self._serve)
-
-    def _serve(self) -> None:
-        while not self.left.wait(TICK):
-            self.tend(look=True)
-
-    def flush(self, fate: str) -> None:
-        self.watch.leave(fate)  # first, or two ranks with unread messages would wait for each other
-        super().flush(fate)
-
-    def leave(self, fate: str) -> None:
-        self.left.set()
-        self.watch.leave(fate)
-        self.board.close()
-        # A thread that comes back from C++ while Python shuts down aborts the process. So the lanes must end now.
-        if not self.lanes.drain(0.1):
-            self._hang_up()
-            self.lanes.drain(2.0)
-
-    def _hang_up(self) -> None:
-        """Gloo has no call for this, but a wait that times out closes every connection."""
-        with contextlib.suppress(RuntimeError):
-            self.gloo.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG).wait(timedelta(milliseconds=1))
-
-
 class GlooChannel(Channel):
     transport = "gloo"
 
-    def __init__(self, network: Network, route: Route, timeout: float, check: bool) -> None:
+    def __init__(self, network: Network, route: Route, hosts: Hosts, timeout: float, check: bool) -> None:
         super().__init__(network, route, timeout)
         self.network = network
+        self.hosts = hosts
         self.check = check
         self.begun: Begun = {}
         self.posting = threading.Lock()
@@ -119,14 +77,14 @@ class GlooChannel(Channel):
         for rank, begun in leftovers.items():
             for (sent, peer, tag), (count, nbytes) in begun.items():
                 if peer == self.watch.rank and count > self.begun.get((not sent, rank, tag), (0, 0))[0]:
-                    data = torch.empty(nbytes if sent else 0, dtype=torch.uint8, device="cpu")
+                    data = _buffer(nbytes if sent else 0)
                     works.append(self.begin(not sent, data, rank, tag))
         for work in works:
             self.network.lanes.submit(self, functools.partial(_await_quietly, work))
         for key in self.streams:
             self.watch.post.counts.pop(key, None)
         for tag in self.network.to_self.keys() & self.streams:
-            self.network.to_self.pop(tag).put(torch.empty(0, dtype=torch.uint8, device="cpu"))
+            self.network.to_self.pop(tag).put(_buffer(0))
 
 
 class _Hangup(Exception):
@@ -151,17 +109,19 @@ class GlooPending(Pending):
         self._line = calls.user_line()
         self._arrivals: dict[int, Arrival] = {}
         self._steps = 0
+        self._open: deque[list[tuple[int, Any]]] = deque()  # for each round under way, the peers and their Works
         self._awaited: tuple[int, ...] = ()
         self._over = threading.Event()
 
+        # Headers go under `_tag`, and data under the next two.
         context, me, phase = channel.route.context, channel.route.index, plan.phases[0]
         if plan.kind == "collective":
             self.stream: Hashable = context
-            self._tag = fingerprint(context) % (2**30 - 1) * 2
+            self._tag = fingerprint(context) % (2**29 - 1) * 4
         else:
             ends = (me, phase.sends[0][0][0]) if plan.kind == "send" else (phase.receives[0][0], me)
             self.stream = (context, *ends, number)
-            self._tag = fingerprint((context, number)) % (2**30 - 1) * 2
+            self._tag = fingerprint((context, number)) % (2**29 - 1) * 4
         # Gloo does not say whether a peer is absent or its data slow. The counts of calls on the board do.
         counts = channel.watch.post.counts
         self._count = counts[plan.kind, self.stream] = counts.get((plan.kind, self.stream), 0) + 1
@@ -171,9 +131,8 @@ class GlooPending(Pending):
 
     def carry_out(self) -> None:
         try:
-            for phase in self.plan.phases:
-                if self.error is None and not self._run(phase):
-                    return self.end_in_disagreement()
+            if not self._run():
+                return self.end_in_disagreement()
             self.end(None)
         except _Abandoned:
             self.end(None)
@@ -188,41 +147,72 @@ class GlooPending(Pending):
             self.fail(error)
         return None
 
-    def _run(self, phase: Phase) -> bool:
+    def _run(self) -> bool:
         """False if the members disagree."""
-        senders = [member for member, _ in phase.receives]
-        sizes = [size_of(spans) for _, spans in phase.receives]
-        agreed = True
-        if phase is self.plan.phases[0] and (self.channel.check or self.plan.unsized or self.plan.kind != "collective"):
-            agreed, senders, sizes = self._compare(phase)
-            if not agreed and self.plan.kind == "collective":
-                return False
-
-        outgoing = [
-            (member, data) for members, spans in phase.sends for data in [self._pack(spans)] for member in members
-        ]
-        landings = [
-            self._landing(spans, size, outgoing)
-            if agreed and phase.op is None
-            else torch.empty(size, dtype=torch.uint8)
-            for (_, spans), size in zip(phase.receives, sizes, strict=True)
-        ]
-        own = self._pack(phase.source)
-        if any(_overlap(own, landing) for landing in landings):
-            own = own.clone()
-        self._transfer(outgoing, list(zip(senders, landings, strict=True)), self._tag + 1)
-        if not agreed:
+        plan, phase = self.plan, self.plan.phases[0]
+        if self.error is not None:
+            raise _Abandoned
+        if plan.kind != "collective" or plan.unsized:
+            return self._run_announced(phase)
+        # A barrier has no data to wait for, and so waits for the headers.
+        if (self.channel.check or not plan.operands) and not self._compare(phase)[0]:
             return False
-        if self.plan.unsized:
-            self.received = [landing.numpy().tobytes() for landing in landings]
-        elif phase.op is not None:
-            self._reduce(phase, [*landings[: self.channel.route.index], own, *landings[self.channel.route.index :]])
-        else:
-            for spans, data in [(phase.target, own), *zip((s for _, s in phase.receives), landings, strict=True)]:
-                for view, part in zip(self._slices(spans), _split(data, spans), strict=True):
-                    if view.data_ptr() != part.data_ptr():
-                        view.copy_(part)
+        stages, scratch = plan.stages = plan.stages or stages_of(plan, self.channel.hosts)
+        self._views += [_buffer(scratch) for _ in SCRATCH if scratch]
+        for stage in stages:
+            finish = finished
+            for index, each in enumerate(stage):  # a tag has at most one open transfer for a peer, as `sweep` assumes
+                following = (self._begin_copy if each.op is None else self._begin_reduction)(each, 1 + index % 2)
+                finish()
+                finish = following
+            finish()
         return True
+
+    def _run_announced(self, phase: Phase) -> bool:
+        """For a message or bytes of any length, whose header gives their size. A message that does not fit is read."""
+        agreed, senders, sizes = self._compare(phase)
+        if agreed or self.plan.kind != "collective":
+            landings = list(map(_buffer, sizes))
+            self._transfer(self._outgoing(phase), list(zip(senders, landings, strict=True)), self._tag + 1)
+            if self.plan.unsized:
+                self.received = [landing.numpy().tobytes() for landing in landings]
+            elif agreed and landings:
+                self._unpack(landings[0], phase.receives[0][1])
+        return agreed
+
+    def _begin_copy(self, each: Round, tag: int) -> Finish:
+        outgoing = self._outgoing(each)
+        incoming = [(member, self._landing(spans, outgoing)) for member, spans in each.receives]
+        own = self._slices(each.source)
+        if len(own) > 1 or any(_overlap(data, landing) for data in own for _, landing in incoming):
+            own = [torch.cat(own)]
+        self._post(outgoing, incoming, self._tag + tag)
+
+        def finish() -> None:
+            self._await()
+            for data in own:
+                self._unpack(data, each.target)
+            for (_, data), (_, spans) in zip(incoming, each.receives, strict=True):
+                self._unpack(data, spans)
+
+        return finish
+
+    def _begin_reduction(self, each: Round, tag: int) -> Finish:
+        incoming = [(member, _buffer(size_of(spans))) for member, spans in each.receives]
+        self._post(self._outgoing(each), incoming, self._tag + tag)
+        me = self.channel.route.index
+
+        def finish() -> None:
+            self._await()
+            parts: dict[Any, list[Tensor]] = {me: _typed(self._slices(each.source), each.source)}
+            for (member, data), (_, spans) in zip(incoming, each.receives, strict=True):
+                parts[member] = _typed(_split(data, spans), spans)
+            order, outs = sorted(parts), _typed(self._slices(each.target), each.target)
+            for out, *column in zip(outs, *(parts[member] for member in order), strict=True):
+                spare = column[order[0] == me] if len(column) > 1 else None
+                arithmetic.reduce_into(out, column, each.op or "", each.scale, spare)
+
+        return finish
 
     def _compare(self, phase: Phase) -> tuple[bool, list[Any], list[int]]:
         """Trades headers. Gives whether they agree, and who sends how many bytes."""
@@ -230,7 +220,7 @@ class GlooPending(Pending):
         for members, spans in phase.sends:
             data = pickle.dumps((plan.digest, plan.balance, size_of(spans), self._line[-200:], plan.description))
             outgoing += [(member, _bytes_of(data)) for member in members]
-        incoming = [(member, torch.zeros(_HEADER_BYTES, dtype=torch.uint8)) for member, _ in phase.receives]
+        incoming = [(member, _buffer(_HEADER_BYTES).zero_()) for member, _ in phase.receives]
         senders = self._transfer(outgoing, incoming, self._tag)
         balance, sizes = plan.balance, []
         for member, (_, header) in zip(senders, incoming, strict=True):
@@ -243,44 +233,55 @@ class GlooPending(Pending):
 
     def _transfer(self, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[Any, Tensor]], tag: int) -> list[int]:
         """Gives the members that `incoming` came from."""
-        network, me, started = self._network, self.channel.route.index, time.perf_counter()
-        gloo, senders, works = network.gloo, [member for member, _ in incoming], []
-        rank = self._ranks[me]
-        try:
-            for place, (member, data) in enumerate(incoming):
-                if member is None:
-                    work = gloo.recv_anysource([data], tag)
-                    work.wait(_NEVER)
-                    senders[place] = self._ranks.index(network.ranks[work.source_rank()])
-                elif member == me:
-                    sent = network.to_self[tag].get()
-                    data[: len(sent)] = sent
-                elif len(data):
-                    rank = self._ranks[member]
-                    works.append((rank, self._begin(False, data, rank, tag)))
-            for member, data in outgoing:
-                rank = self._ranks[member]
-                if member == me:
-                    network.to_self[tag].put(data)
-                elif len(data):
-                    works.append((rank, self._begin(True, data, rank, tag)))
-            for rank, work in works:
-                self._awaited = (rank,)
-                if work is not None:
-                    work.wait(_NEVER)
-                self._steps += 1
-        except RuntimeError as error:
-            raise _Hangup(rank) from error
-        if self.error is not None:
-            raise _Abandoned
+        started, senders = time.perf_counter(), [member for member, _ in incoming]
+        if senders == [None]:
+            try:
+                work = self._network.gloo.recv_anysource([incoming[0][1]], tag)
+                work.wait(NEVER)
+            except RuntimeError as error:
+                raise _Hangup(self.channel.watch.rank) from error
+            senders, incoming = [self._ranks.index(self._network.ranks[work.source_rank()])], []
+        self._post(outgoing, incoming, tag)
+        self._await()
         if tag == self._tag and self.plan.kind != "send":  # the round of headers ends when the last peer arrives
-            network.waited += time.perf_counter() - started
+            self._network.waited += time.perf_counter() - started
         return senders
+
+    def _post(self, outgoing: list[tuple[int, Tensor]], incoming: list[tuple[Any, Tensor]], tag: int) -> None:
+        works, me = [], self.channel.route.index
+        for sending, transfers in ((False, incoming), (True, outgoing)):
+            for member, data in transfers:
+                if member == me and sending:
+                    self._network.to_self[tag].put(data)
+                elif member == me:
+                    sent = self._network.to_self[tag].get()
+                    data[: len(sent)] = sent
+                elif data.numel():
+                    works.append((self._ranks[member], self._begin(sending, data, self._ranks[member], tag)))
+        self._open.append(works)
+
+    def _await(self) -> None:
+        """Waits for the oldest transfers posted, and in a failed call for all: Gloo still needs their buffers."""
+        for rank, work in self._open.popleft():
+            self._awaited = (rank,)
+            try:
+                if work is not None:
+                    work.wait(NEVER)
+            except RuntimeError as error:
+                raise _Hangup(rank) from error
+            self._steps += 1
+        if self.error is not None:
+            while self._open:
+                self._await()
+            raise _Abandoned
 
     def _begin(self, sending: bool, data: Tensor, rank: int, tag: int) -> Any:
         """None once the call has failed, since its operands are no longer its own."""
         with self.channel.posting:
-            return None if self.error is not None else self.channel.begin(sending, data, rank, tag)
+            try:
+                return None if self.error is not None else self.channel.begin(sending, data, rank, tag)
+            except RuntimeError as error:
+                raise _Hangup(rank) from error
 
     def _slices(self, spans: Spans) -> list[Tensor]:
         return [
@@ -288,25 +289,26 @@ class GlooPending(Pending):
             for operand, start, length, dtype in spans
         ]
 
-    def _pack(self, spans: Spans) -> Tensor:
-        slices = self._slices(spans) or [torch.empty(0, dtype=torch.uint8)]
-        return slices[0] if len(slices) == 1 else torch.cat(slices)
+    def _outgoing(self, each: Phase | Round) -> list[tuple[int, Tensor]]:
+        outgoing = []
+        for members, spans in each.sends:
+            slices = self._slices(spans) or [_buffer(0)]
+            data = slices[0] if len(slices) == 1 else torch.cat(slices)
+            outgoing += [(member, data) for member in members]
+        return outgoing
 
-    def _landing(self, spans: Spans, size: int, outgoing: list[tuple[int, Tensor]]) -> Tensor:
+    def _landing(self, spans: Spans, outgoing: list[tuple[int, Tensor]]) -> Tensor:
         """The output itself where that is safe, or else a buffer."""
-        if len(spans) == 1 and self.plan.kind == "collective":
+        if len(spans) == 1:
             [view] = self._slices(spans)
             if not any(_overlap(view, data) for _, data in outgoing):
                 return view
-        return torch.empty(size, dtype=torch.uint8)
+        return _buffer(size_of(spans))
 
-    def _reduce(self, phase: Phase, parts: list[Tensor]) -> None:
-        columns = zip(*(_split(part, phase.target) for part in parts), strict=True)
-        for span, view, column in zip(phase.target, self._slices(phase.target), columns, strict=True):
-            if span.length:
-                values = [arithmetic.viewed(data, span.dtype) for data in column]
-                total = arithmetic.reduce(values, phase.op or "", self.plan.scale)
-                view.copy_(total.view(torch.uint8))
+    def _unpack(self, data: Tensor, spans: Spans) -> None:
+        for view, part in zip(self._slices(spans), _split(data, spans), strict=True):
+            if view.data_ptr() != part.data_ptr():
+                view.copy_(part)
 
     # For whoever waits
 
@@ -352,13 +354,13 @@ class GlooPending(Pending):
 
 def _await_quietly(work: Any) -> None:
     with contextlib.suppress(RuntimeError):  # the next call finds a lost peer
-        work.wait(_NEVER)
+        work.wait(NEVER)
 
 
 def _bytes_of(operand: Tensor | bytes) -> Tensor:
     """The operand's memory as a tensor of bytes, which any thread may write whatever its grad mode."""
     with torch.inference_mode(False):
-        view = torch.empty(0, dtype=torch.uint8, device="cpu")
+        view = _buffer(0)
         if isinstance(operand, bytes):
             return torch.frombuffer(bytearray(operand), dtype=torch.uint8) if operand else view
         if not operand.is_cpu or not operand.is_contiguous():
@@ -369,9 +371,17 @@ def _bytes_of(operand: Tensor | bytes) -> Tensor:
         return view.set_(operand.untyped_storage(), start, (operand.nbytes,))  # type: ignore[call-overload]
 
 
+def _buffer(nbytes: int) -> Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
+def _typed(parts: Sequence[Tensor], spans: Spans) -> list[Tensor]:
+    return [arithmetic.viewed(data, span.dtype) for data, span in zip(parts, spans, strict=True)]
+
+
 def _split(data: Tensor, spans: Spans) -> Sequence[Tensor]:
-    return data.split([size_of([span]) for span in spans]) if spans else ()
+    return data.split([size_of([span]) for span in spans]) if len(spans) > 1 else [data] * len(spans)
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    return a.data_ptr() < b.data_ptr() + len(b) and b.data_ptr() < a.data_ptr() + len(a)
+    return -b.numel() < b.data_ptr() - a.data_ptr() < a.numel()
