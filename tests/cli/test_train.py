@@ -9,17 +9,10 @@ import torch
 
 from shardwise.cli.data.batches import Batches
 from shardwise.cli.data.documents import TextFile
+from tests.cli.outputs import losses
 from tests.runtime.processes import Command, python
 
 SMALL = ("--batch-size", 5, "--seq-len", 24)
-
-
-def losses(result):
-    code, output, errors = result
-    assert code == 0, errors
-    steps = [json.loads(line) for line in output.splitlines()]
-    assert all(step.keys() == {"step", "loss", "tokens", "seconds"} for step in steps)
-    return {step["step"]: step["loss"] for step in steps}
 
 
 def plain_training(name, data, steps, rows, length, lr, **config):

@@ -23,11 +23,11 @@ class Attention(nn.Module):
         super().__init__()
         self.q, self.k, self.v, self.o = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         batch, length, _ = x.shape
         heads = (batch, length, WIDTH // HEAD_WIDTH, HEAD_WIDTH)
         q, k, v = (project(x).view(heads).transpose(1, 2) for project in (self.q, self.k, self.v))
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         return self.o(mixed.transpose(1, 2).reshape(batch, length, WIDTH))
 
 
@@ -41,8 +41,8 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * WIDTH, WIDTH, bias=False)
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), mask))
         return x + self.dropout(self.down(F.gelu(self.up(self.feed_forward_norm(x)))))
 
 
@@ -57,11 +57,15 @@ class ByteTransformer(nn.Module):
         for table in (self.tokens, self.positions):
             nn.init.normal_(table.weight, std=0.05)
 
-    def forward(self, input_ids: Tensor, labels: Tensor | None = None) -> Output:
+    def forward(self, input_ids: Tensor, labels: Tensor | None = None, position_ids: Tensor | None = None) -> Output:
         """Padding comes last in a sequence, so causal attention needs no mask to keep it from the real tokens."""
-        x = self.tokens(input_ids) + self.positions(torch.arange(input_ids.shape[1], device=input_ids.device))
+        places, mask = torch.arange(input_ids.shape[1], device=input_ids.device), None
+        if position_ids is not None:  # packed: a token sees back as far as its document's start
+            distance = places[:, None] - places
+            mask = (distance >= 0) & (distance <= position_ids[:, None, :, None])
+        x = self.tokens(input_ids) + self.positions(places if position_ids is None else position_ids)
         for block in self.blocks:
-            x = block(x)
+            x = block(x, mask)
         logits = self.head(self.norm(x))
         if labels is None:
             return Output(None, logits)

@@ -6,7 +6,6 @@ import torch
 import typer
 
 from shardwise.cli import options
-from shardwise.cli.data.batches import Batches
 from shardwise.cli.data.documents import open_corpus
 from shardwise.cli.messages import MISTAKES, say
 from shardwise.cli.sources import open_source
@@ -35,7 +34,7 @@ def check(
     length = options.sequence_length(source, seq_len, default=32)
     torch.manual_seed(seed)
     module, needed = source.build(length, 0.0, sizes, whole=True)
-    batch = source.inputs(next(Batches(corpus, source.encode, batch_size or 8, length, seed or 0)))
+    batch = source.inputs(next(source.batches(corpus, batch_size or 8, length, seed or 0)))
     try:
         report = training.check(module, batch, options.mesh_text(sizes), **chosen, **needed)
     except RankError as error:

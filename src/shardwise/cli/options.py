@@ -50,12 +50,10 @@ Model = Annotated[
 Data = Annotated[
     Path | None,
     typer.Option(
-        metavar="FILE", help="A .txt or .jsonl file with a document on each line. By default Python's manual."
+        metavar="FILE", help="Text, JSON Lines, JSON, CSV or Parquet, or a folder of them. By default Python's manual."
     ),
 ]
-TextField = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The .jsonl field to read. By default text, else messages.")
-]
+TextField = Annotated[str | None, typer.Option(metavar="NAME", help="The field to read. By default the rows tell.")]
 BatchSize = Annotated[int | None, typer.Option(min=1, metavar="N", help="Sequences in a step, over all the ranks.")]
 SeqLen = Annotated[int | None, typer.Option(min=2, metavar="N", help="The most tokens in a sequence.")]
 Seed = Annotated[

@@ -16,7 +16,9 @@ from torch import Tensor, nn
 import shardwise as sw
 from shardwise.cli import byte_model
 from shardwise.cli.data import chats
-from shardwise.cli.data.documents import Document
+from shardwise.cli.data.batches import Batch, Batches
+from shardwise.cli.data.documents import Corpus
+from shardwise.cli.data.rows import Document, trains_on_assistant
 
 _NEEDS_EXTRA = "A Hugging Face model needs transformers. Install it with: pip install 'shardwise[hf]'"
 _DROPOUT_SETTING = re.compile("dropout|pdrop|layerdrop")
@@ -34,18 +36,79 @@ class Source(ABC):
     modules: tuple[str, ...] = ()  # slow imports that every rank will need
 
     def __init__(self) -> None:
-        self.left_out: dict[str, int] = {}  # fields that the chat template does not write, each with its first line
+        self.left_out: dict[str, str] = {}  # what the chat template does not write, each with a place
 
     @abstractmethod
     def build(self, length: int, dropout: float | None, axes: Collection[str], *, whole: bool) -> Built:
         """The model, and the options that `parallelize` needs for it on `axes`. Unless `whole`, it may lack weights."""
 
     @abstractmethod
-    def encode(self, document: Document) -> list[int]: ...
+    def tokenize(self, text: str, templated: bool = False) -> list[int]:
+        """A `templated` text has its special tokens written out already."""
 
-    def inputs(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    @abstractmethod
+    def decode(self, tokens: list[int]) -> str: ...
+
+    @abstractmethod
+    def inputs(self, batch: Batch) -> Batch:
         """The part of a batch that the model takes."""
-        return batch
+
+    @property
+    @abstractmethod
+    def end(self) -> int | None:
+        """The token after a document."""
+
+    @property
+    def template(self) -> chats.Writer | None:
+        return None
+
+    def logits(self, model: Any, inputs: Batch) -> Tensor:
+        return model(**inputs).logits
+
+    def generate(self, model: Any, prompt: Tensor, count: int, axes: Collection[str]) -> list[int]:
+        """The likeliest next tokens, up to `count` of them."""
+        start = prompt.shape[1]
+        tokens = nn.functional.pad(prompt, (0, count))  # one shape for all the calls
+        for place in range(start, start + count):
+            tokens[0, place] = self.logits(model, {"input_ids": tokens})[0, place - 1].argmax()
+            if tokens[0, place] == self.end:
+                return tokens[0, start : place + 1].tolist()
+        return tokens[0, start:].tolist()
+
+    def batches(
+        self, corpus: Corpus, rows: int, length: int, seed: int, train_on: str | None = None, **options: bool
+    ) -> Batches:
+        def targets(document: Document) -> list[range] | None:
+            return self.answers(document) if trains_on_assistant(document.kind, train_on) else None
+
+        return Batches(corpus, self.encode, rows, length, seed, targets=targets, **options)
+
+    def encode(self, document: Document) -> list[int]:
+        chat = document.content
+        text = chat if isinstance(chat, str) else self._writer(document)(chat, False)
+        if not isinstance(chat, str) and self.template:
+            for field in chats.left_out(self.template, chat, text, known=self.left_out):
+                self.left_out[field] = document.place
+            return self.tokenize(text, templated=True)
+        tokens = self.tokenize(text)
+        return tokens if self.end is None or tokens[-1:] == [self.end] else [*tokens, self.end]
+
+    def answers(self, document: Document) -> list[range]:
+        """Where the assistant speaks in `encode(document)`."""
+        if isinstance(chat := document.content, str):
+            raise ValueError("this row is plain text, with no assistant in it. Leave --train-on out.")
+        tokenize = functools.partial(self.tokenize, templated=self.template is not None)
+        spans = list(chats.answer_spans(self._writer(document), tokenize, chat))
+        if not self.template and len(chat.messages) - 1 in chat.answers():
+            spans[-1] = range(spans[-1].start, spans[-1].stop + 1)  # the end token
+        return spans
+
+    def _writer(self, document: Document) -> chats.Writer:
+        chat = document.content
+        if document.kind == "completion" and not isinstance(chat, str) and not self.template:
+            is_pair = chat == chat.bare() and [each["role"] for each in chat.messages] == ["user", "assistant"]
+            return chats.joined if is_pair else chats.Chat.plain_text
+        return self.template or chats.Chat.plain_text
 
     def save_companions(self, folder: Path) -> None:  # noqa: B027
         """Writes what belongs beside the weights of the finished model, such as a tokenizer if it has one."""
@@ -54,6 +117,7 @@ class Source(ABC):
 class BuiltIn(Source):
     name = "the built-in model"
     lr = 2e-3
+    end = byte_model.END
 
     def build(self, length: int, dropout: float | None, axes: Collection[str], *, whole: bool) -> Built:
         plan = {f"blocks.*.attention.{name}.weight": sw.Shard(0, unit=byte_model.HEAD_WIDTH) for name in "qkv"} | {
@@ -63,11 +127,14 @@ class BuiltIn(Source):
         }
         return byte_model.ByteTransformer(length, dropout or 0.0), {"plan": plan} if "tp" in axes else {}
 
-    def encode(self, document: Document) -> list[int]:
-        return [*document.plain_text().encode(), byte_model.END]
+    def tokenize(self, text: str, templated: bool = False) -> list[int]:
+        return list(text.encode())
 
-    def inputs(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {key: batch[key] for key in ("input_ids", "labels")}
+    def decode(self, tokens: list[int]) -> str:
+        return b"".join(b"<end>" if token == self.end else bytes([token]) for token in tokens).decode(errors="replace")
+
+    def inputs(self, batch: Batch) -> Batch:
+        return {key: value for key, value in batch.items() if key != "attention_mask"}
 
 
 class Pretrained(Source):
@@ -113,24 +180,39 @@ class Pretrained(Source):
             model = auto.from_config(config, dtype=torch.float32)
         return model, {"weights": self.name}
 
-    def encode(self, document: Document) -> list[int]:
-        tokenizer = self._tokenizer
-        if not isinstance(document.content, str) and tokenizer.chat_template:
-            text = chats.render(tokenizer, document.content)
-            for field in chats.left_out(tokenizer, document.content, text):
-                self.left_out.setdefault(field, document.line)
-            return self._tokens(text, special=False)
-        tokens, end = self._tokens(document.plain_text(), special=True), tokenizer.eos_token_id
-        return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
+    def tokenize(self, text: str, templated: bool = False) -> list[int]:
+        tokens: list[int] = []
+        for part in _PART.findall(text):
+            tokens += self._tokenizer.encode(part, add_special_tokens=not (templated or tokens), verbose=False)
+        return tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens)
+
+    def generate(self, model: Any, prompt: Tensor, count: int, axes: Collection[str]) -> list[int]:
+        if "pp" in axes:  # peft's generate calls the model inside it, which is not the one that the pipeline runs
+            return super().generate(model, prompt, count, axes)
+        options = {"max_new_tokens": count, "do_sample": False, "num_beams": 1, "use_cache": True}
+        found = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **options)
+        return found[0, prompt.shape[1] :].tolist()
+
+    def inputs(self, batch: Batch) -> Batch:
+        # transformers keeps packed documents apart by their positions, but only if it is given no mask.
+        return {key: value for key, value in batch.items() if key != "attention_mask" or "position_ids" not in batch}
+
+    @property
+    def end(self) -> int | None:
+        return self._tokenizer.eos_token_id
+
+    @property
+    def template(self) -> chats.Writer | None:
+        return functools.partial(chats.render, self._tokenizer) if self._tokenizer.chat_template else None
+
+    def logits(self, model: Any, inputs: Batch) -> Tensor:
+        return model(**inputs, use_cache=False).logits
 
     def save_companions(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
-
-    def _tokens(self, text: str, special: bool) -> list[int]:
-        tokens: list[int] = []
-        for part in _PART.findall(text):
-            tokens += self._tokenizer.encode(part, add_special_tokens=special and not tokens, verbose=False)
-        return tokens
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

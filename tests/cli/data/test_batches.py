@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from shardwise.cli.data.batches import Batches
-from shardwise.cli.data.documents import Corpus, Document
+from shardwise.cli.data.documents import Corpus
+from shardwise.cli.data.rows import Document
 
 
 class Numbers(Corpus):

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -41,7 +42,7 @@ def test_every_field_reaches_the_template_or_is_reported(template, text, missing
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_llama, chat_template=template)
     assert chats.render(tokenizer, document.content) == text
-    assert list(chats.left_out(tokenizer, document.content, text)) == missing
+    assert list(chats.left_out(functools.partial(chats.render, tokenizer), document.content, text)) == missing
 
 
 def test_without_a_template_every_field_is_written_out(document):
@@ -54,3 +55,30 @@ def test_without_a_template_every_field_is_written_out(document):
         "assistant: Easy.",
         "One.",
     ]
+
+
+def chatml(chat, prompt, last_opening="", last_closing="$", prompted=""):
+    """One character is one token. A chat's last answer may be written unlike the others."""
+    *earlier, last = chat.messages
+    opening, closing = (last_opening, last_closing) if last["role"] == "assistant" else ("", "$")
+    text = "".join(f"{each['role'][0].upper()}:{each['content']}$" for each in earlier)
+    return f"{text}{last['role'][0].upper()}:{opening}{last['content']}{closing}" + (f"A:{prompted}" if prompt else "")
+
+
+@pytest.mark.parametrize(
+    ("options", "answers"),
+    [
+        ({}, ["one$", "two$"]),
+        ({"last_opening": "()"}, ["one$", "()two$"]),  # as Qwen3 thinks only in the last
+        ({"last_closing": "#"}, ["one$", "two#"]),  # as gpt-oss returns
+        ({"last_closing": "$#"}, ["one$", "two$#"]),  # as Phi-3 ends the text
+        ({"prompted": "("}, ["one$", "two$"]),  # as DeepSeek-R1 prompts a thought
+    ],
+)
+def test_the_targets_are_what_the_template_adds_for_each_answer(options, answers):
+    said = zip(["user", "assistant"] * 2, ["one", "one", "again", "two"], strict=True)
+    chat = chats.Chat([{"role": role, "content": content} for role, content in said])
+    write = functools.partial(chatml, **options)
+    spans = list(chats.answer_spans(write, lambda text: list(text.encode()), chat))
+    assert [write(chat, False)[span.start : span.stop] for span in spans] == answers
+    assert spans[0].start == len("U:one$A:")

@@ -3,8 +3,8 @@ import tracemalloc
 
 import pytest
 
-from shardwise.cli.data import documents
-from shardwise.cli.data.documents import TextFile
+from shardwise.cli.data import formats
+from shardwise.cli.data.documents import TextFile, open_corpus
 
 TEXTS = [f"Document {n}, with café, 日本語, 🙂 and \u2028 in it. " * (1 + n % 50) + "End." for n in range(120)]
 
@@ -66,11 +66,11 @@ GOOD = b'{"text": "fine"}\n\n'
         ("a.txt", b"", "is empty"),
         ("a.txt", b"\xef\xbb\xbf\r\n  \n", "is empty"),
         ("a.jsonl", b'{"text": ""}', "is empty"),
-        ("a.csv", b"text\nhello", "not supported"),
+        ("a.xlsx", b"text\nhello", "not supported"),
         ("a.txt", b"fine\ncaf\xe9\n", "line 2: .*UTF-8"),
         ("a.txt", b"fine\nPK\x03\x04\x00" + b"x" * 100, "line 2: .*NUL"),
         ("a.txt", "fine\ncut".encode("utf-16")[:-1], "line 2: .*UTF-16"),
-        ("a.txt", b"fine\n" + b"x" * (documents.MAX_LINE_CHARACTERS + 1), "line 2: .*10,000,000"),
+        ("a.txt", b"fine\n" + b"x" * (formats.MAX_LINE_CHARACTERS + 1), "line 2: .*10,000,000"),
         ("a.jsonl", GOOD + b'{"text": "cut', "line 3: not valid JSON"),
         ("a.jsonl", GOOD + b'["text"]', "line 3: each line is an object"),
         ("a.jsonl", GOOD + b'{"body": "x"}', 'line 3: .*"body".*--text-field'),
@@ -86,7 +86,7 @@ GOOD = b'{"text": "fine"}\n\n'
 def test_a_bad_file_is_refused_with_its_line_and_the_cause(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
-        TextFile(tmp_path / name)
+        open_corpus(tmp_path / name, None)
 
 
 def test_brackets_in_text_are_not_nesting(tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import resource
 import signal
 import sys
 import time
@@ -12,21 +13,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 import shardwise as sw
-from shardwise.cli.data.batches import Batches, Position
+from shardwise.cli.data.batches import IGNORED_LABEL, Batch, Batches, Position, count_targets
 from shardwise.cli.data.documents import Corpus
+from shardwise.cli.data.rows import trains_on_assistant
 from shardwise.cli.messages import MISTAKES, one_line
 from shardwise.cli.options import mesh_text
 from shardwise.cli.sources import BuiltIn, Source
-from shardwise.cli.train.display import Display
+from shardwise.cli.train import adapters, data_report
+from shardwise.cli.train.display import Display, Step
+from shardwise.cli.train.learning_rate import learning_rate
+from shardwise.cli.train.packing import check_packing
 from shardwise.cli.train.run_folder import RunFolder, Settings
 from shardwise.cli.train.timeline import Timeline, write_trace
 from shardwise.runtime.world import current
 
 _COMPARED_STEPS = 20
 _TOLERANCE = 1e-3
+_SAMPLED_TOKENS = 32
 
 
 @dataclass
@@ -36,6 +42,7 @@ class Training:
     settings: Settings
     source: Source
     corpus: Corpus
+    held_out: Corpus | None
     sizes: dict[str, int]
     parallel: dict[str, Any]  # options of sw.parallelize
     folder: RunFolder | None
@@ -43,13 +50,15 @@ class Training:
     save_every: int | None
     trace: Path | None
     as_json: bool
+    tensorboard: Path | None
 
     def __call__(self) -> None:
         stdout = sys.stdout
         try:
             # Only rank 0's display writes to standard output.
             with contextlib.redirect_stdout(sys.stderr), open(os.devnull, "w") as nowhere:
-                display = Display(stdout, self.as_json) if current().rank == 0 else Display(nowhere, as_json=False)
+                leads = current().rank == 0
+                display = Display(stdout, self.as_json, self.tensorboard) if leads else Display(nowhere, as_json=False)
                 _Rank(self, display).run()
         except BrokenPipeError:  # as in `shardwise train --json | head`
             raise SystemExit(128 + signal.SIGPIPE) from None
@@ -61,17 +70,34 @@ class Training:
         settings = self.settings
         torch.manual_seed(settings.seed)
         model, needed = self.source.build(settings.seq_len, settings.dropout, self.sizes, whole=whole)
-        batches = Batches(self.corpus, self.source.encode, settings.batch_size, settings.seq_len, settings.seed)
-        return model.train(), needed, batches
+        if settings.lora:
+            model = adapters.with_lora(model, settings)
+        if settings.dtype != "float32":
+            needed["compute_dtype"] = getattr(torch, settings.dtype)
+        return model.train(), needed, self.batches(self.corpus, settings.seed)
+
+    def batches(self, corpus: Corpus, seed: int) -> Batches:
+        settings = self.settings
+        options = {"pack": settings.pack, "whole_epochs": settings.epochs is not None}
+        return self.source.batches(corpus, settings.batch_size, settings.seq_len, seed, settings.train_on, **options)
 
 
 class _Rank:
     def __init__(self, training: Training, display: Display) -> None:
         self.training, self.settings, self.display = training, training.settings, display
         plain, needed, self.batches = training.build(whole=False)
-        count = sum(parameter.numel() for parameter in plain.parameters())
+        self.held_out = None if training.held_out is None else training.batches(training.held_out, seed=0)
+        self.warnings: list[str] = []
+        self.last_step = self._survey()
+        size = f"{sum(each.numel() for each in plain.parameters()):,} parameters"
+        if self.settings.lora:
+            size += f", {sum(each.numel() for each in plain.parameters() if each.requires_grad):,} of them trained"
         self.model: Any = sw.parallelize(plain, sw.make_mesh(mesh_text(training.sizes)), **training.parallel, **needed)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=self.settings.lr, fused=True)
+        self.optimizer = self._new_optimizer(self.model, fused=True)
+        if self.settings.pack:
+            with self._evaluating():
+                dtype = getattr(torch, self.settings.dtype)
+                check_packing(self.model, training.source, self.settings.seq_len, dtype, current().device)
         self.timeline = Timeline(keep_spans=training.trace is not None)
         self.step = 0
         self.saved_step = 0
@@ -82,9 +108,22 @@ class _Rank:
         elif training.resume:
             display.line("The run has no checkpoint yet, so it starts from the beginning.")
         self.heading = (
-            f"Training {training.source.name} ({count:,} parameters) on {training.corpus.name}, "
+            f"Training {training.source.name} ({size}) on {training.corpus.name}, "
             f"mesh {mesh_text(training.sizes)}" + (f", from step {self.step}." if self.step else ".")
         )
+
+    def _survey(self) -> int:
+        """Notes what the user should know about the data, and gives the run's last step."""
+        settings, ends = self.settings, [self.settings.steps]
+        for batches in filter(None, (self.batches, self.held_out)):
+            self.warnings += batches.corpus.notes
+            has_answers = any(trains_on_assistant(kind, settings.train_on) for kind in batches.corpus.kinds)
+            if has_answers or settings.epochs or batches is self.held_out:
+                census = data_report.take_census(batches, self.training.source, settings.seq_len)
+                self.warnings += data_report.troubles(census, settings.seq_len)
+                if settings.epochs and batches is self.batches:
+                    ends.append(settings.epochs * -(-census.sequences // settings.batch_size))
+        return min(filter(None, ends))
 
     def run(self) -> None:
         training = self.training
@@ -92,62 +131,127 @@ class _Rank:
             stop = self._train(signals)
             if training.folder is not None:
                 self._save(training.folder)
-            if training.folder is not None and self.step == self.settings.steps:
+            if training.folder is not None and self.step == self.last_step:
                 self._export(training.folder)
             timelines = sw.collectives.all_gather_object(self.timeline)
         self.display.summary(timelines)
         if training.trace is not None and current().rank == 0:
             write_trace(training.trace, timelines)
             self.display.line(f"The timeline is in {training.trace}.")
-        if self.step < self.settings.steps:
+        if self.step < self.last_step:
             advice = "Add --resume to continue." if training.folder else "Nothing is saved without --out."
             self.display.line(f"Stopped after step {self.step}. {advice}")
             sw.collectives.barrier()  # the first exit starts the launcher's countdown for the rest
             raise SystemExit(128 + stop)
+        self._show_generated()
         if current().rank == 0 and self._can_compare():
             self._compare()
 
     def _train(self, signals: list[int]) -> int:
         """Gives the signal that stopped the training, or 0."""
         training, stop = self.training, 0
-        self.display.line(self.heading)
+        self._introduce()
         self.timeline.start()
-        with self.display.progress(self.step, self.settings.steps):
-            while self.step < self.settings.steps and not stop:
+        with self.display.progress(self.step, self.last_step):
+            while self.step < self.last_step and not stop:
                 self.step += 1
                 began = time.perf_counter()
                 with self.timeline.step(self.step):
                     batch = next(self.batches)
                     self._warn_of_left_out_fields()
-                    loss = self._learn(batch)
-                    stop = _largest(max(signals, default=0))
+                    lr = self._set_rate(self.optimizer, self.step)
+                    loss, norm = self._learn(batch)
+                    stop, peak = _largest(max(signals, default=0), _peak_bytes())
                 seconds = time.perf_counter() - began
                 if training.folder and training.save_every and self.step % training.save_every == 0:
                     self._save(training.folder)
-                self.display.step(self.step, loss, int(batch["attention_mask"].sum()), seconds)
+                every = self.settings.eval_every or self.last_step
+                held_out = self._held_out_loss() if self.step % every == 0 or self.step == self.last_step else None
+                tokens, targets = int(batch["attention_mask"].sum()), count_targets(batch)
+                self.display.step(Step(self.step, loss, tokens, seconds, lr, norm, targets, held_out), peak)
         return stop
 
+    def _introduce(self) -> None:
+        self.display.line(self.heading)
+        for warning in self.warnings:
+            self.display.line(f"warning: {warning}")
+        sample = data_report.marked(self.batches.peek(), self.training.source)
+        self._warn_of_left_out_fields()
+        self.display.line(f"A sample, with its targets in [[ ]]: {sample}")
+        if "messages" in self.training.corpus.kinds and self.settings.train_on is None:
+            self.display.line(
+                "hint: the user's tokens are trained on too. --train-on assistant learns only the answers."
+            )
+        if self.step == 0 and (loss := self._held_out_loss()) is not None:
+            self.display.line(f"The held-out loss is {loss:.4f} before training.")
+
     def _warn_of_left_out_fields(self) -> None:
-        for field, line in self.training.source.left_out.items():
+        for field, place in self.training.source.left_out.items():
             if field not in self.warned:
                 self.warned.add(field)
                 self.display.line(
-                    f"warning: {self.training.corpus.name}, line {line}: the model's chat template leaves out "
-                    f"{field!r}, so it is not trained on. Choose a model whose template writes it."
+                    f"warning: {place}: the chat template leaves out {field!r}, so the model never sees it."
                 )
 
-    def _learn(self, batch: dict[str, Tensor]) -> float:
-        inputs = {key: value.to(current().device) for key, value in self.training.source.inputs(batch).items()}
-        loss = self.model.forward_backward(inputs).item()
-        if not math.isfinite(loss):
-            raise self._diverged(f"The loss is {'NaN' if math.isnan(loss) else 'infinite'} at step {self.step}")
-        if self.settings.clip:
-            self.model.clip_grad_norm_(self.settings.clip)
+    def _new_optimizer(self, model: nn.Module, fused: bool | None = None) -> torch.optim.AdamW:
+        return torch.optim.AdamW(model.parameters(), weight_decay=self.settings.weight_decay, fused=fused)
+
+    def _set_rate(self, optimizer: torch.optim.Optimizer, step: int) -> float:
+        settings = self.settings
+        lr = learning_rate(settings.lr, settings.lr_schedule, settings.warmup, step - 1, self.last_step)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        return lr
+
+    def _inputs(self, batch: Batch) -> Batch:
+        return {key: value.to(current().device) for key, value in self.training.source.inputs(batch).items()}
+
+    def _learn(self, batch: Batch) -> tuple[float, float]:
+        """Gives the loss, and the gradient's norm before clipping."""
+        loss = self._finite("The loss", self.model.forward_backward(self._inputs(batch)).item())
+        norm = self._finite("The gradient's norm", self.model.clip_grad_norm_(self.settings.clip or math.inf).item())
         self.optimizer.step()
         self.optimizer.zero_grad()
         if len(self.losses) == self.step - 1 < _COMPARED_STEPS:
             self.losses.append(loss)
-        return loss
+        return loss, norm
+
+    def _held_out_loss(self) -> float | None:
+        """The mean over all the held-out targets, however they fall into batches."""
+        if self.held_out is None:
+            return None
+        total, targets = 0.0, 0
+        with self._evaluating():
+            for batch in self.held_out.one_epoch():
+                total += self.model.evaluate(self._inputs(batch)).item() * count_targets(batch)
+                targets += count_targets(batch)
+        return self._finite("The held-out loss", total / targets)
+
+    def _show_generated(self) -> None:
+        """Has the model answer a sample's question, or go on from the start of its text."""
+        source, length = self.training.source, self.settings.seq_len
+        tokens, labels = (self.held_out or self.batches).peek()
+        count = min(_SAMPLED_TOKENS, length // 2)
+        start = next(place for place, label in enumerate(labels) if label != IGNORED_LABEL)
+        prompt = tokens[: start or min(_SAMPLED_TOKENS, len(tokens) // 2)][count - length :]
+        with self._evaluating():
+            new = source.generate(
+                self.model, torch.tensor([prompt], device=current().device), count, self.training.sizes
+            )
+        self.display.line(f"Prompt: {data_report.abridged(source.decode(prompt))}")
+        self.display.line(f"The model writes: {data_report.abridged(source.decode(new))}")
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with torch.no_grad():
+            yield
+        self.model.train()
+
+    def _finite(self, name: str, value: float) -> float:
+        if not math.isfinite(value):
+            raise self._diverged(f"{name} is {'NaN' if math.isnan(value) else 'infinite'} at step {self.step}")
+        return value
 
     def _diverged(self, sign: str) -> ValueError:
         kept = f" The checkpoint of step {self.saved_step} is kept." if self.saved_step else ""
@@ -158,7 +262,7 @@ class _Rank:
             return
         with torch.no_grad():
             shards = (each.to_local() if isinstance(each, sw.DTensor) else each for each in self.model.parameters())
-            if _largest(any(not shard.isfinite().all() for shard in shards)):
+            if _largest(any(not shard.isfinite().all() for shard in shards))[0]:
                 raise self._diverged(f"Some weights are NaN or infinite after step {self.step}")
         extra = {"step": self.step, "position": list(self.batches.position)}
         sw.save(folder.checkpoint, self.model, self.optimizer, extra)
@@ -168,33 +272,35 @@ class _Rank:
         extra = sw.load(folder.checkpoint, self.model, self.optimizer)
         self.step = self.saved_step = extra["step"]
         self.batches.position = Position(*extra["position"])
-        if self.step > self.settings.steps:
+        if self.step > self.last_step:
+            option = "steps" if self.last_step == self.settings.steps else "epochs"
             raise ValueError(
-                f"The run in {folder.path} is at step {self.step}, past --steps {self.settings.steps}. "
-                "--steps is the step to stop at, so raise it."
+                f"The run in {folder.path} is at step {self.step}, past --{option} {getattr(self.settings, option)}. "
+                f"--{option} counts from the run's beginning, so raise it."
             )
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.settings.lr
         if current().rank == 0:  # only now, so that a command that is refused leaves the run as it was
             folder.write_settings(self.settings)
 
     def _export(self, folder: RunFolder) -> None:
-        self.model.save_pretrained(folder.model)
+        self.model.save_pretrained(folder.model, merge_adapters=self.settings.merge)
         if current().rank == 0:
+            if self.settings.lora:
+                adapters.remove_other_export(folder.model, self.settings.merge)
             self.training.source.save_companions(folder.model)
         self.display.line(f"The model is in {folder.model}.")
 
     def _can_compare(self) -> bool:
         training = self.training
         is_quick = isinstance(training.source, BuiltIn) and not training.as_json
-        return is_quick and bool(self.losses) and not self.settings.dropout
+        return is_quick and bool(self.losses) and not self.settings.dropout and self.settings.dtype == "float32"
 
     def _compare(self) -> None:
         """Trains the first steps again in plain PyTorch."""
         model, _, batches = self.training.build(whole=True)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=self.settings.lr)
+        optimizer = self._new_optimizer(model)
         plain = []
-        for _ in self.losses:
+        for step in range(1, len(self.losses) + 1):
+            self._set_rate(optimizer, step)
             loss = model(**self.training.source.inputs(next(batches))).loss
             loss.backward()
             if self.settings.clip:
@@ -205,8 +311,14 @@ class _Rank:
         self.display.comparison(mesh_text(self.training.sizes), self.losses, plain, _TOLERANCE)
 
 
-def _largest(value: int) -> int:
-    return int(sw.collectives.all_reduce(torch.tensor(int(value), device="cpu"), "max"))
+def _largest(*values: int) -> list[int]:
+    return sw.collectives.all_reduce(torch.tensor(values, dtype=torch.long, device="cpu"), "max").tolist()
+
+
+def _peak_bytes() -> int:
+    if current().device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @contextlib.contextmanager

@@ -23,10 +23,27 @@ class Settings:
     dropout: float | None
     clip: float | None
     lr: float
-    steps: int
+    steps: int | None
+    # Version 1 lacks the rest, and means these defaults.
+    version: int = 1
+    epochs: int | None = None
+    train_on: str | None = None
+    pack: bool = False
+    warmup: float = 0.0
+    lr_schedule: str = "constant"
+    weight_decay: float = 0.01
+    dtype: str = "float32"
+    lora: int | None = None
+    lora_alpha: float | None = None
+    lora_targets: str | None = None
+    merge: bool = False
+    eval_data: str | None = None
+    eval_every: int | None = None
 
 
-_MAY_CHANGE = ("data", "text_field", "lr", "steps")  # the fingerprint tells whether the documents are the same
+VERSION = 2
+# The fingerprint tells whether the documents are the same.
+_MAY_CHANGE = ("data", "text_field", "lr", "steps", "version", "dtype", "merge", "eval_data", "eval_every")
 
 
 class RunFolder:
@@ -55,10 +72,10 @@ class RunFolder:
         if not self._settings.is_file():
             raise ValueError(f"{self.path} holds no run to resume. Check --out, or leave --resume out to start one.")
         try:
-            saved = json.loads(self._settings.read_bytes())
-            if all(isinstance(saved[field.name], field.type) for field in dataclasses.fields(Settings)):  # type: ignore[arg-type]
-                return Settings(**saved)
-        except (ValueError, TypeError, KeyError):
+            saved = Settings(**json.loads(self._settings.read_bytes()))
+            if all(isinstance(getattr(saved, field.name), field.type) for field in dataclasses.fields(Settings)):  # type: ignore[arg-type]
+                return saved
+        except (ValueError, TypeError):
             pass
         raise ValueError(f"{self._settings} is damaged, so the run cannot be resumed. Restore it from a copy.")
 
@@ -72,14 +89,16 @@ class RunFolder:
     def check_same_run(self, saved: Settings, asked: Settings) -> None:
         for name, before in dataclasses.asdict(saved).items():
             now = getattr(asked, name)
-            if name in _MAY_CHANGE or now == before:
+            if name == "data_fingerprint" and saved.version == 1:  # it covered only roles and contents
+                now = now.partition("-")[0]
+            if name in _MAY_CHANGE or now == before or (name == "epochs" and before and now):
                 continue
             if name == "data_fingerprint":
                 problem = f"other data ({saved.data or 'the built-in text'}, as it was then)"
             else:
                 option = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
                 problem = f"no {option}" if before is None else f"{option} {before}"
-                problem += f", not {now}"
+                problem = f"{problem}, not {now}" if name != "pack" else option if before else f"no {option}"
             raise ValueError(f"The run in {self.path} has {problem}. Resume it as it was, or choose another --out.")
 
     @contextlib.contextmanager
