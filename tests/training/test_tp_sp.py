@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import shardwise as sw
 from shardwise.training.batch import sequence_dims
-from shardwise.training.tensor_parallel import tensor_plan
+from shardwise.training.tensor_parallel.plan import tensor_plan
 from tests import models
 from tests.tensor.oracle import values
 
@@ -38,7 +38,6 @@ def calls_of_a_step(model, batch, mesh, **options):
 
 @pytest.mark.parametrize("mesh", ["tp=2", "sp=2", "sp=4", "tp=2,sp=2"])
 @pytest.mark.parametrize("name", models.NAMES)
-@pytest.mark.filterwarnings("ignore:The sp axis found no sequence")
 def test_the_named_models_match_one_device(name, mesh):
     models.assert_matches_one_device(name, mesh, config=SMALL)
 
@@ -148,7 +147,7 @@ def test_cuts_fall_on_head_boundaries_and_a_tie_survives():
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "phi3", "gpt_neox", "olmo2", "gemma2"])
-def test_other_models_follow_their_configs_plan(kind):
+def test_every_matrix_of_other_models_is_sharded(kind):
     sizes = {"hidden_size": 24, "intermediate_size": 22, "num_attention_heads": 6, "num_key_value_heads": 3}
     config = hf.AutoConfig.for_model(
         kind, vocab_size=models.VOCABULARY, num_hidden_layers=1, pad_token_id=0, bos_token_id=0, eos_token_id=0, **sizes
@@ -160,12 +159,16 @@ def test_other_models_follow_their_configs_plan(kind):
     assert_trains_alike(model.double(), models.batches("llama", ONE_STEP), "tp=2")
 
 
-def test_lora_adapters_stay_whole_beside_cut_layers():
+def test_lora_matrices_are_sharded_on_the_side_that_their_layer_is():
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
     model = peft.get_peft_model(models.build("llama", **SMALL), config)
     plan = tensor_plan(model, 2, None)
     assert sum("base_layer" in name for name in plan) == 4
-    assert not any("lora" in name for name in plan)
+    adapters = {name.partition("self_attn.")[2]: shard for name, shard in plan.items() if "lora" in name}
+    assert adapters == {
+        "q_proj.lora_B.default.weight": sw.Shard(0, (2, 1), unit=12),
+        "o_proj.lora_A.default.weight": sw.Shard(1, (2, 1), unit=12),
+    }
     assert_trains_alike(model, models.batches("llama", ONE_STEP), "tp=2")
 
 

@@ -85,3 +85,7 @@ def module_behind(parameters: Any) -> nn.Module | None:
         return None
     arguments = {} if parameters.gi_frame is None else parameters.gi_frame.f_locals
     return arguments["self"] if arguments.get("recurse") and not parameters.gi_suspended else None
+
+
+def module_hook_tables(module: nn.Module) -> list[Any]:
+    return [table for name, table in vars(module).items() if "_hooks" in name and isinstance(table, dict)]

@@ -34,6 +34,17 @@ def _written_by(func: Any) -> list[tuple[int, str]]:
     return [(place, each.name) for place, each in arguments if each.alias_info is not None and each.alias_info.is_write]
 
 
+def is_pointwise(op: Op) -> bool:
+    return torch.Tag.pointwise in op.run.tags  # type: ignore[attr-defined]
+
+
+def arguments_by_name(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """With the defaults of those that were left out."""
+    schema = op.run._schema.arguments  # type: ignore[attr-defined]
+    given = dict(zip((each.name for each in schema), args, strict=False))
+    return {each.name: each.default_value for each in schema} | given | kwargs
+
+
 def in_custom_function() -> bool:
     """Whether this is the forward of an autograd.Function, which alone turns forward-mode gradients off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -46,6 +46,7 @@ class Dims(NamedTuple):
 
     batch: Mapping[str, int | None] | None = None
     sequence: Mapping[str, int] | None = None
+    in_blocks: bool = False  # whether the blocks share out their tokens, even if no input is sharded on sp
 
 
 class Batch:
@@ -68,7 +69,9 @@ class Batch:
         self.tree = map_leaves(self._adopt, dict(tree))
         self.leaves = leaves(self.tree)
         self._tensors = {path: leaf for path, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
-        self._seq_dims: Mapping[Any, int] = sequence_dims(self.tree, dims.sequence) if "sp" in self._names else {}
+        self._seq_dims: Mapping[Any, int] = (
+            sequence_dims(self.tree, dims.sequence, dims.in_blocks) if "sp" in self._names else {}
+        )
         self._dims = self._batch_dims()
         self.size = next((self._tensors[path].shape[dim] for path, dim in self._dims.items()), 0)
         places = math.prod(self.mesh.shape[axis] for axis in self._batch_axes)
@@ -234,7 +237,9 @@ def _own_mesh(mesh: DeviceMesh, axes: tuple[int, ...]) -> DeviceMesh:
     return DeviceMesh(mesh.device_type, mesh.mesh[tuple(places)], mesh_dim_names=mesh.mesh_dim_names)
 
 
-def sequence_dims(batch: Mapping[str, Any], seq_dims: Mapping[str, int | None] | None) -> dict[str, int]:
+def sequence_dims(
+    batch: Mapping[str, Any], seq_dims: Mapping[str, int | None] | None, in_blocks: bool = False
+) -> dict[str, int]:
     """The dim that sp shards, for each entry of the batch that it shards. Text needs no entry in `seq_dims`."""
     if not isinstance(seq_dims, Mapping | None):
         raise TypeError(f"seq_dims maps batch keys to length dims, as in {{'latents': 2}}, and cannot be {seq_dims!r}.")
@@ -245,7 +250,7 @@ def sequence_dims(batch: Mapping[str, Any], seq_dims: Mapping[str, int | None] |
     found = {key: dim for key, dim in (found | dict(seq_dims or {})).items() if dim is not None and key in batch}
     for key in found.keys() & tensors.keys():
         check_length_dim(found[key], tensors[key], f"batch[{key!r}]")
-    if not found:
+    if not found and not (in_blocks and any(each.ndim > 2 for each in tensors.values())):
         warnings.warn(
             f"The sp axis found no sequence to shard among {list(batch)}, so its ranks all do the same work. "
             "Name the length dims, as in sw.parallelize(..., seq_dims={'latents': 2}).",

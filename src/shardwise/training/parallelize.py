@@ -12,6 +12,7 @@ from torch import nn
 from shardwise.axes import AXES
 from shardwise.mesh import DeviceMesh
 from shardwise.pipelining import Pipe, Schedule
+from shardwise.sequence.tokens import sharing_tokens
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.placements import Placement
 from shardwise.training import mixed_precision
@@ -24,6 +25,7 @@ from shardwise.training.fsdp.hooks import GatheredWeights
 from shardwise.training.gradients import clip_grad_norm
 from shardwise.training.live import LiveModel
 from shardwise.training.models import huggingface
+from shardwise.training.models.projections import input_widths
 from shardwise.training.outer_models import watch_wrappers
 from shardwise.training.pipeline.stages import stages_for
 from shardwise.training.plan import Options, ParallelPlan, make_plan
@@ -68,7 +70,7 @@ def parallelize(
         weights: A hub name or folder from which a model on the meta device reads its own shards.
         compute_dtype: Mixed precision: the dtype of the computation, while weights and reductions keep theirs.
         recompute: Activation checkpointing: whether blocks keep only their inputs, and run again in backward.
-        sample: A small batch, from which a pipeline learns each stage's weights if it cannot guess the model's inputs.
+        sample: A small batch, from which pp and tp learn how the model runs if they cannot guess its inputs.
         row_dims: The batch dim, by batch key, or None for a tensor that has none. It decides speed and memory alone.
         keep_gathered: Whether fsdp gathers the weights once a step, and not for each pass (ZeRO-2).
         revision: For `weights` on the hub: a branch, tag or commit.
@@ -187,6 +189,8 @@ def _wrapped(
             forward = weights.gathering(forward, name, parameters, needed_in_backward=not is_table)
         elif wrapper == "cast":
             forward = mixed_precision.casting_input(forward, plan.compute_dtype)
+        elif wrapper == "share_tokens":
+            forward = sharing_tokens(forward, input_widths(state.model.get_submodule(name)))
         else:
             forward = recomputed(forward, buffers, state.compute_mesh, state.device)
     return forward

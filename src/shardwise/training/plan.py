@@ -19,11 +19,12 @@ from shardwise.training.batch import Dims
 from shardwise.training.experts.placements import expert_plan, with_expert_patterns
 from shardwise.training.fsdp.buckets import fsdp_placement
 from shardwise.training.microbatching.module_state import ModuleState
+from shardwise.training.models.projections import input_widths
 from shardwise.training.pipeline.split import StageSplit, split_into_stages
 from shardwise.training.state import TensorInfo, tensor_infos
-from shardwise.training.tensor_parallel import tensor_plan
+from shardwise.training.tensor_parallel.plan import tensor_plan
 
-Wrapper = Literal["gather", "cast", "recompute"]
+Wrapper = Literal["gather", "cast", "recompute", "share_tokens"]
 
 
 class Options(NamedTuple):
@@ -90,21 +91,25 @@ def _plan(model: nn.Module, sizes: Mapping[str, int], options: Options, device: 
     infos = tensor_infos(model)
     has_tp = "tp" in axes or (options.plan is not None and "tp" in sizes)
     experts = expert_plan(model, sizes, options.compute_dtype)
-    on_tp = tensor_plan(model, sizes["tp"], with_expert_patterns(options.plan, experts.on_tp)) if has_tp else {}
+    patterns = with_expert_patterns(options.plan, experts.on_tp)
+    on_tp = tensor_plan(model, sizes["tp"], patterns, options.sample) if has_tp else {}
     by_axis = {"tp": on_tp, "ep": experts.on_ep}
     placements = {info.names[0]: _placements(info, axes, by_axis) for info in infos}
     split = split_into_stages(model, infos, schedule, options.cuts, options.sample, device)
     cast = [info for info in infos if mixed_precision.is_cast(model, info, options.compute_dtype)]
     gathered = [info for info in infos if info.is_parameter] if "fsdp" in axes else cast
+    kept_whole = isinstance(options.seq_dims, Mapping) and set(options.seq_dims.values()) == {None}
+    wrappers = dict(_wrappers(model, split, gathered, cast, options.recompute, "sp" in axes and not kept_whole))
+    shares_tokens = any("share_tokens" in each for each in wrappers.values())
     return ParallelPlan(
         stage_axes=MappingProxyType(axes),
         schedule=schedule,
         split=split,
         placements=MappingProxyType(placements),
         cast=frozenset(info.names[0] for info in cast),
-        wrappers=MappingProxyType(dict(_wrappers(model, split, gathered, cast, options.recompute))),
+        wrappers=MappingProxyType(wrappers),
         compute_dtype=options.compute_dtype,
-        dims=Dims(dict(row_dims), copy.copy(options.seq_dims)),
+        dims=Dims(dict(row_dims), copy.copy(options.seq_dims), shares_tokens),
         attention=options.attention,
         keep_gathered=options.keep_gathered,
     )
@@ -146,7 +151,12 @@ def _placements(
 
 
 def _wrappers(
-    model: nn.Module, split: StageSplit, gathered: list[TensorInfo], cast: list[TensorInfo], recompute: bool
+    model: nn.Module,
+    split: StageSplit,
+    gathered: list[TensorInfo],
+    cast: list[TensorInfo],
+    recompute: bool,
+    on_sp: bool,
 ) -> Iterator[tuple[str, tuple[Wrapper, ...]]]:
     """A block gathers its weights together, and so does each layer outside the blocks. A cast layer casts its input."""
 
@@ -172,5 +182,6 @@ def _wrappers(
             gather=is_unit and not gathering.isdisjoint(module.modules()),
             cast=is_layer and module in casting,
             recompute=is_block and recompute,
+            share_tokens=is_block and on_sp and input_widths(module),
         ):
             yield name, wrappers

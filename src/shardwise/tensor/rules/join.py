@@ -57,8 +57,8 @@ def cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     lengths = [0 if each.shape == (0,) else each.shape[dim] for each in tensors]
     lead = max(sharded, key=lambda each: each.shape[dim])
     layout = lead._layout.with_partial(())
-    if len(sharded) == len(tensors) and len({(each.shape[dim], each._layout.shardings[dim]) for each in sharded}) == 1:
-        joined, parts = layout.shardings[dim], [layout.shardings[dim]] * len(tensors)  # the result has a block for each
+    if len(sharded) == len(tensors) and len({each._layout.shardings[dim] for each in sharded}) == 1:
+        joined, parts = layout.shardings[dim], [layout.shardings[dim]] * len(tensors)  # the result has all their blocks
     else:
         edges = [0, *itertools.accumulate(lengths)]
         if len(sharded) == 1 and is_simple(lead.shape[dim], layout.shardings[dim]):

@@ -1,7 +1,8 @@
 """What training relies on in how models are called, above all those of transformers."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ WHOLE_COUNT = "num_items_in_batch"  # with this key, the loss of a microbatch al
 # Arguments and config fields that gather values from all blocks, which no stage of a pipeline has.
 _PER_BLOCK_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
+_TEXT_WIDTHS = ("text_dim", "text_embed_dim", "joint_attention_dim", "caption_channels", "cross_attention_dim")
+_TOKENS = 4  # in a guessed input
 
 
 class Signature:
@@ -75,31 +78,61 @@ def counted_labels(batch: Mapping[str, Any], default: int) -> Any:
     return (labels != IGNORED_LABEL).sum() if isinstance(labels, Tensor) and labels.dtype == torch.long else default
 
 
-def likely_inputs(model: nn.Module, signature: Signature) -> Iterator[dict[str, Any]]:
+def likely_inputs(model: nn.Module, signature: Signature, samples: Sequence[int] = (2, 1)) -> Iterator[dict[str, Any]]:
     """Small inputs of the usual kinds, one of which the model may accept."""
     first = getattr(model, "main_input_name", None)
-    names = [first] if isinstance(first, str) else signature.required or signature.names[:1]
-    for samples in (2, 1):
-        tokens = torch.ones(samples, 4, dtype=torch.long, device="cpu")
+    names = [first] if isinstance(first, str) and signature.takes(first) else signature.required or signature.names[:1]
+    dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
+    for count in samples:
+        tokens = torch.ones(count, 4, dtype=torch.long, device="cpu")
         decoder = {"decoder_input_ids": tokens} if _setting(model, "is_encoder_decoder") else {}
-        for tensor in _likely_tensors(model, tokens):
-            yield dict.fromkeys(names, tensor) | decoder | signature.cache_off()
+        blank = tokens.new_zeros((), dtype=dtype)
+        tensors = [tokens] if _first(model, nn.Embedding) is not None else []
+        for tensor in itertools.chain(tensors, map(blank.new_zeros, _likely_shapes(model, count))):
+            inputs = dict.fromkeys(names, tensor) | decoder | signature.cache_off()
+            yield inputs | _companions(model, signature, blank, count, names[:1])
 
 
-def _likely_tensors(model: nn.Module, tokens: Tensor) -> Iterator[Tensor]:
-    def first(kind: type) -> Any:
-        return next((module for module in model.modules() if isinstance(module, kind)), None)
+def _likely_shapes(model: nn.Module, samples: int) -> Iterator[tuple[int, ...]]:
+    convolution = _first(model, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+    channels = _setting(model, "in_channels") or getattr(convolution, "in_channels", None)
+    size = _setting(model, "image_size") or (8 if _setting(model, "in_channels") else 32)
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    if isinstance(convolution, nn.Conv1d):  # a waveform, or a spectrogram with two frames for each position
+        frames = 2 * (_setting(model, "max_source_positions") or 32)
+        yield (samples, 2000) if channels == 1 else (samples, convolution.in_channels, frames)
+    elif channels:
+        frames = _setting(model, "num_frames") or 2
+        yield samples, channels, *sides
+        yield samples, channels, frames, *sides
+        yield samples, frames, channels, *sides
+    read = [module.in_features for module in model.modules() if isinstance(module, nn.Linear)]
+    widths = list(dict.fromkeys(filter(None, [_setting(model, "in_channels"), *read])))[:3]
+    yield from ((samples, *tokens, width) for tokens in ([_TOKENS], []) for width in widths)
 
-    samples = len(tokens)
-    if first(nn.Embedding) is not None:
-        yield tokens
-    if (convolution := first(nn.Conv2d)) is not None:
-        size = _setting(model, "image_size") or 32
-        sides = (size, size) if isinstance(size, int) else size
-        yield tokens.new_zeros(samples, convolution.in_channels, *sides, dtype=convolution.weight.dtype)
-    if (linear := first(nn.Linear)) is not None:
-        yield tokens.new_zeros(samples, 4, linear.in_features, dtype=linear.weight.dtype)
-        yield tokens.new_zeros(samples, linear.in_features, dtype=linear.weight.dtype)
+
+def _companions(
+    model: nn.Module, signature: Signature, blank: Tensor, samples: int, taken: Sequence[str]
+) -> dict[str, Any]:
+    """What a diffusion model takes beside its latents, by the names that diffusers uses."""
+    if "timestep" not in signature.names or _setting(model, "in_channels") is None:
+        return {}
+    length = _setting(model, "max_text_seq_length") or _TOKENS
+    width = next((found for name in _TEXT_WIDTHS if isinstance(found := _setting(model, name), int)), 8)
+    known = {
+        "timestep": blank.new_ones(samples, dtype=torch.long),
+        "guidance": blank.new_ones(samples) if _setting(model, "guidance_embeds") else None,
+        "encoder_hidden_states": blank.new_zeros(samples, length, width),
+        "encoder_attention_mask": blank.new_ones(samples, length),
+        "pooled_projections": blank.new_zeros(samples, _setting(model, "pooled_projection_dim") or 8),
+        "img_ids": blank.new_zeros(_TOKENS, 3),
+        "txt_ids": blank.new_zeros(length, 3),
+    }
+    return {name: value for name, value in known.items() if name in signature.names and name not in taken}
+
+
+def _first(model: nn.Module, kind: Any) -> Any:
+    return next((module for module in model.modules() if isinstance(module, kind)), None)
 
 
 def _setting(model: nn.Module, name: str) -> Any:

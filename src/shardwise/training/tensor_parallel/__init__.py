@@ -1,0 +1,1 @@
+"""Tensor parallelism: finds from data flow how the tp axis should shard a model's weights."""
