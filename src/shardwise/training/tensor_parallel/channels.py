@@ -84,7 +84,7 @@ class ChannelFlow:
         if op.name == "convolution":
             return self._convolution(op, *args)
         if op.name == "_scaled_dot_product_flash_attention_for_cpu":
-            return self._attention(*args[:3], mask=kwargs.get("attn_mask"))
+            return self._attention(args[0], args[1], args[2], kwargs.get("attn_mask"))
         if op.name == "_grouped_mm":
             return _zeros(args[0], (*args[0].shape[:-1], args[1].shape[-1]))
         if op.name in _COPIES and (name := self._weight(args[0])) and args[0].shape == self.shapes[name]:

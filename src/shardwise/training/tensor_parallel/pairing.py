@@ -6,7 +6,7 @@ its gate. A layer's placement is read off the ranks of its channels, so fused pa
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -100,7 +100,7 @@ def _owners(units: Tensor, last: Side, ranks: int) -> Tensor:
     return owners
 
 
-def _ranks_in_turn(sizes: tuple[int, ...] | list[int]) -> Tensor:
+def _ranks_in_turn(sizes: Sequence[int]) -> Tensor:
     return torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
 
 

@@ -79,8 +79,8 @@ def _automatic(model: nn.Module, ranks: int, sample: Mapping[str, Any] | None) -
             shards |= _by_shapes(layers, parameters)
     outputs = _linear_layers(model, names) | outputs
     for layer in vocabulary_layers(model):
-        if name := names.get(id(layer.weight)):
-            shards[name], outputs[name] = Shard(0), 0
+        if table := names.get(id(layer.weight)):
+            shards[table], outputs[table] = Shard(0), 0
     for name in _large_layers(model, names, {name: parameters[name].numel() for name in outputs}):
         shards.setdefault(name, Shard(1 - outputs[name]))
     for name, shard in shards.items():
