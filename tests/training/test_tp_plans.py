@@ -95,6 +95,7 @@ def test_convolutions_pair_up_too():
     assert forward_calls(model, values(2, 3, 6, 6)) == ["all_reduce"]
 
 
+@pytest.mark.slow
 def test_latent_attention_of_a_full_size_model_without_weights():
     with torch.device("meta"):
         model = hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(num_hidden_layers=5))
@@ -105,7 +106,7 @@ def test_latent_attention_of_a_full_size_model_without_weights():
         "kv_b_proj": sw.Shard(0, [16] * 8, unit=256),
         "o_proj": sw.Shard(1, [16] * 8, unit=128),
     }
-    assert plan["model.layers.4.mlp.shared_experts.down_proj.weight"] == sw.Shard(1, [256] * 8)
+    assert plan["model.layers.4.mlp.shared_experts.down_proj.weight"] == sw.Shard(1)
     assert "model.layers.4.mlp.gate.weight" not in plan
 
 

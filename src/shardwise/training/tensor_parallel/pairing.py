@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise.tensor.placements import Shard
-from shardwise.tensor.sharding import even_sizes
+from shardwise.tensor.sharding import chunk_sizes, even_sizes
 from shardwise.training.tensor_parallel.channels import ChannelFlow, Side
 
 _NARROWEST = 1 / 8  # of a layer's inputs beside its outputs; a narrower layer is the second half of a low-rank product
@@ -29,7 +29,7 @@ def paired_layers(flow: ChannelFlow, ranks: int) -> dict[str, Shard]:
         owners = _owners(units, last, ranks)
         shards = {side: shard for side in free if (shard := _shard(side, units, owners, ranks)) is not None}
         if any(side.role == "output" for side in shards):
-            chosen |= {side.weight: shard for side, shard in shards.items()}
+            chosen |= {side.weight: _plainest(shard, side, ranks) for side, shard in shards.items()}
     return chosen
 
 
@@ -120,3 +120,9 @@ def _shard(side: Side, units: Tensor, owners: Tensor, ranks: int) -> Shard | Non
             return None
     unit = math.gcd(*sizes, *own.unique_consecutive(return_counts=True)[1].tolist())
     return Shard(side.dim, [size // unit for size in sizes], blocks=side.width // len(shortest), unit=unit)
+
+
+def _plainest(shard: Shard, side: Side, ranks: int) -> Shard:
+    """Without sizes, if they are the default ones."""
+    is_default = shard.unit == 1 and shard.sizes == chunk_sizes(side.width // shard.blocks, ranks)
+    return Shard(shard.dim, blocks=shard.blocks) if is_default else shard
