@@ -1,10 +1,12 @@
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 
 from shardwise.cli.data import chats
 from shardwise.cli.data.documents import TextFile
+from shardwise.cli.train.run_folder import VERSION, RunFolder, Settings
 
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 ROW = {
@@ -82,3 +84,14 @@ def test_the_targets_are_what_the_template_adds_for_each_answer(options, answers
     spans = list(chats.answer_spans(write, lambda text: list(text.encode()), chat))
     assert [write(chat, False)[span.start : span.stop] for span in spans] == answers
     assert spans[0].start == len("U:one$A:")
+
+
+def test_a_run_notices_other_tool_calls_unless_it_was_stored_before_they_were_read(tmp_path):
+    fingerprints = []
+    for row in (ROW, ROW | {"tools": [{"name": "subtract"}]}):
+        (tmp_path / "a.jsonl").write_text(json.dumps(row))
+        fingerprints.append(TextFile(tmp_path / "a.jsonl").fingerprint)
+    saved, asked = (Settings(None, "a", each, None, 1, 2, 0, None, None, 0.1, 1, VERSION) for each in fingerprints)
+    with pytest.raises(ValueError, match="other data"):
+        RunFolder(tmp_path).check_same_run(saved, asked)
+    RunFolder(tmp_path).check_same_run(replace(saved, version=1, data_fingerprint=fingerprints[0][:8]), asked)

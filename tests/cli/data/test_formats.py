@@ -12,7 +12,7 @@ from shardwise.cli.data.chats import Chat
 from shardwise.cli.data.documents import open_corpus
 from shardwise.cli.sources import BuiltIn
 
-ROWS = [{"prompt": f'Café "{n}", or;\ntea?', "completion": "Sí, señor. " * (30 * n) + "End."} for n in range(25)]
+ROWS = [{"prompt": f'Café "{n}", or;\ntea?', "completion": "Sí, señor. " * (30 * n) + " End. "} for n in range(25)]
 
 
 def as_csv(rows, above="", **dialect):
@@ -39,6 +39,7 @@ SAVED = {
     "array.json": lambda rows: json.dumps(rows, indent=2, ensure_ascii=False).encode("utf-8-sig"),
     "wide.json": lambda rows: json.dumps(rows).encode("utf-16"),
     "lines.json": as_lines,
+    "array.jsonl": lambda rows: json.dumps(rows).encode(),
     "a.csv": lambda rows: as_csv(rows).encode("utf-8-sig"),
     "excel.CSV": lambda rows: as_csv(rows, "sep=;\r\nMy data;\r\n;\r\n", delimiter=";").encode("cp1252"),
     "a.tsv.gz": lambda rows: gzip.compress(as_csv(rows, delimiter="\t").encode("utf-16")),
@@ -112,6 +113,11 @@ def test_tool_calls_are_the_same_in_sharegpt_and_in_a_tables_columns(tmp_path):
         assert contents(opened(tmp_path / name, content)) == [[Chat(messages)]]
 
 
+def test_spaces_are_padding_if_the_header_has_them(tmp_path):
+    content = b'prompt , completion\nHi , "Hello, you"\n'
+    assert opened(tmp_path / "a.csv", content).read(0)[0].plain_text() == "user: Hi\nassistant: Hello, you"
+
+
 def test_without_a_template_a_completion_follows_its_prompt(tmp_path):
     corpus = opened(tmp_path / "a.csv", b"prompt,completion\n1+1=,2")
     batch = next(BuiltIn().batches(corpus, 1, 16, 0))
@@ -130,6 +136,7 @@ def test_without_a_template_a_completion_follows_its_prompt(tmp_path):
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f', "line 4: there are 3 cells"),
         ("a.csv", b'prompt,completion\na,b\n"c,d\ne,f', "line 3: not valid CSV"),
         ("a.csv", b"text\n" + "Привет, дела хорошие".encode("cp1251"), "line 2: .*UTF-8"),
+        ("a.csv", b"", "is empty"),
         ("a.parquet", b"PAR1", "Parquet"),
         ("a.txt.gz", gzip.compress(b"text\n" * 9000)[:-12], "gzip file is damaged"),
     ],

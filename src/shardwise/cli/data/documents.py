@@ -160,7 +160,9 @@ def open_corpus(path: Path | None, field: str | None) -> Corpus:
         raise ValueError(f"{path}: this format is not supported. Save it as {_SUPPORTED}.")
     if field is not None and format_of(path) == ".txt":
         raise ValueError(f"--text-field names a field of each row, but {path} is plain text. Leave it out.")
-    return TextFile(path, field) if path.suffix.lower() in LINE_FORMATS else SpooledFiles(str(path), [path], field)
+    file = DataFile(path)
+    has_lines = file.format in LINE_FORMATS and not file.is_zipped
+    return TextFile(path, field) if has_lines else SpooledFiles(str(path), [path], field)
 
 
 def _open_folder(folder: Path, field: str | None) -> Corpus:

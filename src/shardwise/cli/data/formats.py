@@ -49,7 +49,12 @@ class DataFile:
         self.encoding = "utf-8"
         if self.format != ".parquet":
             with self.blamed(), self._bytes() as file:
-                self.encoding = encoding_of(file.read(4096))
+                self.encoding = encoding_of(head := file.read(4096))
+                start = head.decode(self.encoding, "ignore").strip(_INVISIBLE).lstrip()
+                if not start and len(head) < 4096:
+                    self.format = ".txt"  # it has no rows in any format
+                elif self.format in (".jsonl", ".ndjson") and start.startswith("["):
+                    self.format = ".json"
                 if self.format in (".csv", ".tsv") and self.encoding == "utf-8" and _is_windows_text(file):
                     self.encoding = "cp1252"
 
@@ -117,21 +122,22 @@ class DataFile:
                     yield _as_object(builder.value, "row")
                     builder, self.number = ijson.ObjectBuilder(), self.number + 1
         except ijson.JSONError as error:
-            raise ValueError(f"not valid JSON ({' '.join(str(error).splitlines()[:2])}).") from None
+            raise ValueError(f"not valid JSON ({' '.join(str(error).partition('(right here)')[0].split())}).") from None
 
     def _csv_rows(self, file: IO[str], is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
         csv.field_size_limit(MAX_LINE_CHARACTERS)
         lines = (line.strip(_INVISIBLE) for line in _lines(file))
-        above, header, delimiter = _find_header(lines, is_header)
-        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+        above, header, delimiter, is_padded = _find_header(lines, is_header)
+        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_padded)
         self.number = above + 1
         try:
             for cells in reader:
-                cells = [cell.rstrip() for cell in cells]
-                if any(cells[len(header) :]):
+                bare = [cell.strip() for cell in cells]
+                cells = bare if is_padded else cells
+                if any(bare[len(header) :]):
                     problem = f"there are {len(cells)} cells for {len(header)} columns"
                     raise ValueError(f"{problem}. Put quotes round a cell that holds {delimiter!r}.")
-                if any(cells) and cells != header:
+                if any(bare) and bare != header:
                     yield _with_lists({name: cell for name, cell in zip(header, cells, strict=False) if name})
                 self.number = above + reader.line_num + 1
         except csv.Error as error:
@@ -181,18 +187,20 @@ def _lines(file: IO[str]) -> Iterator[str]:
         yield line
 
 
-def _find_header(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> tuple[int, list[str], str]:
-    """The header's line, its names, and the delimiter that makes it one."""
+def _find_header(lines: Iterator[str], is_header: Callable[[list[str]], bool]) -> tuple[int, list[str], str, bool]:
+    """The header's line, its names, its delimiter, and whether spaces round that are padding and not text."""
     first = ""
     for number, line in enumerate(itertools.islice(lines, _LINES_ABOVE_A_HEADER), 1):
         first = first or line.strip()
         for delimiter in ",;\t|":
-            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [name.strip() for name in names]
             if not is_header(names):
                 continue
             if twice := next((name for name in names if name and names.count(name) > 1), None):
                 raise ValueError(f"two columns are called {twice!r}. Rename one.")
-            return number, names, delimiter if len(names) > 1 else "\x1f"  # a lone column may hold any delimiter
+            is_padded = f"{delimiter} " in line or f" {delimiter}" in line
+            return number, names, delimiter if len(names) > 1 else "\x1f", is_padded  # a lone column holds any text
     raise ValueError(
         f"no header names the columns, and the file begins with {shown(first)}. Call them text, or prompt and "
         "completion, or instruction and output, or name the text's column with --text-field."
@@ -228,7 +236,7 @@ def parse_json(text: str, advice: str) -> Any:
 
 
 def _parse_line(line: str) -> dict[str, Any]:
-    return _as_object(parse_json(line, "Put one object on each line, or call the file .json."), "line")
+    return _as_object(parse_json(line, "Put one object on each line."), "line")
 
 
 def _as_object(value: Any, unit: str) -> dict[str, Any]:
