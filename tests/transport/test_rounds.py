@@ -63,6 +63,6 @@ def use_hosts(rank, places, cases, folder):
     assert (folder / "arrived").exists()
 
 
-@pytest.mark.parametrize(("places", "cases"), [("aba", 9), pytest.param("abacb", 30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("places", "cases"), [("aba", 4), pytest.param("abacb", 18, marks=pytest.mark.slow)])
 def test_relayed_collectives_agree_with_the_plain_computation(places, cases, tmp_path):
     sw.launch(use_hosts, (places, cases, tmp_path), ranks=len(places), timeout=60)

@@ -28,7 +28,7 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 def viewed(data: Tensor, dtype: torch.dtype) -> Tensor:
     """Bytes as elements of `dtype`, copied only if they are not aligned."""
-    if not len(data):
+    if not data.numel():
         return data.new_empty(0, dtype=dtype)
     return (data.clone() if data.storage_offset() % dtype.itemsize else data).view(dtype)
 

@@ -22,7 +22,7 @@ from shardwise.transport.channel import Arrival, Channel, Pending, Standing
 from shardwise.transport.gloo.network import NEVER, Network
 from shardwise.transport.gloo.rounds import SCRATCH, Hosts, Round, stages_of
 from shardwise.transport.group import Finish, finished
-from shardwise.transport.plans import Phase, Plan, Route, Spans, fingerprint, size_of
+from shardwise.transport.plans import Phase, Plan, Route, Spans, cached, fingerprint, size_of
 
 _HEADER_BYTES = 4096 + 512
 
@@ -46,7 +46,9 @@ class GlooChannel(Channel):
         if self.broken or self.network.left.is_set():
             self.broken = self.broken or "the rank has left the job"
             raise self.refusal()
-        views = [_bytes_of(operand) for operand in operands]
+        distinct = {id(operand): operand for operand in operands}  # an output is often its input
+        memory = {key: _bytes_of(operand) for key, operand in distinct.items()}
+        views = [memory[id(operand)] for operand in operands]
         if plan.kind == "send":  # Gloo sends nothing until the receiver asks for it
             views = [view.clone() for view in views]
         if plan.kind == "collective":
@@ -117,11 +119,11 @@ class GlooPending(Pending):
         context, me, phase = channel.route.context, channel.route.index, plan.phases[0]
         if plan.kind == "collective":
             self.stream: Hashable = context
-            self._tag = fingerprint(context) % (2**29 - 1) * 4
+            self._tag = _tag_of(context)
         else:
             ends = (me, phase.sends[0][0][0]) if plan.kind == "send" else (phase.receives[0][0], me)
             self.stream = (context, *ends, number)
-            self._tag = fingerprint((context, number)) % (2**29 - 1) * 4
+            self._tag = _tag_of((context, number))
         # Gloo does not say whether a peer is absent or its data slow. The counts of calls on the board do.
         counts = channel.watch.post.counts
         self._count = counts[plan.kind, self.stream] = counts.get((plan.kind, self.stream), 0) + 1
@@ -284,10 +286,11 @@ class GlooPending(Pending):
                 raise _Hangup(rank) from error
 
     def _slices(self, spans: Spans) -> list[Tensor]:
-        return [
-            self._views[operand][start * dtype.itemsize : (start + length) * dtype.itemsize]
-            for operand, start, length, dtype in spans
-        ]
+        slices = []
+        for operand, start, length, dtype in spans:
+            view, first, size = self._views[operand], start * dtype.itemsize, length * dtype.itemsize
+            slices.append(view if size == view.numel() else view[first : first + size])
+        return slices
 
     def _outgoing(self, each: Phase | Round) -> list[tuple[int, Tensor]]:
         outgoing = []
@@ -350,6 +353,11 @@ class GlooPending(Pending):
 
     def cancel(self) -> None:
         """The lane sees `error`, and writes nothing more."""
+
+
+@cached
+def _tag_of(stream: Hashable) -> int:
+    return fingerprint(stream) % (2**29 - 1) * 4
 
 
 def _await_quietly(work: Any) -> None:

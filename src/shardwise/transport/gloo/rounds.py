@@ -15,7 +15,7 @@ from shardwise.transport.plans import Phase, Plan, Span, Spans, even_shares, siz
 SCRATCH = (-1, -2)
 """The operands that hold a host's partial results between two rounds. The pieces of a reduction use them in turn."""
 
-_PIECE = 2 << 20  # a larger share is reduced piece by piece, in buffers that stay in the cache
+_PIECE = 4 << 20  # a larger share is reduced piece by piece, in buffers small enough for the allocator to reuse
 
 
 class Round(NamedTuple):
@@ -64,7 +64,7 @@ def stages_of(plan: Plan, hosts: Hosts) -> tuple[list[Stage], int]:
 def _stages(phase: Phase, scale: float, hosts: Hosts) -> list[Stage]:
     relayed_to_all = hosts.relays and len(phase.sends) == 1
     if phase.op is None:
-        places = {hosts.me: phase.target} | dict(phase.receives)
+        places: dict = dict([(hosts.me, phase.target), *phase.receives])
         return [[each] for each in (_spreading(phase.source, places, hosts) if relayed_to_all else [Round(*phase)])]
     if relayed_to_all:  # a small all-reduce: the first member reduces it for all
         nothing: dict[int, Spans] = dict.fromkeys(range(hosts.size), ())
