@@ -191,6 +191,33 @@ def test_peft_round_a_model_on_a_mesh(mesh, tmp_path):
     assert_as_on_one_device(program, base, mesh, models.TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("mesh", "wrapped_first"),
+    [
+        ("pp=2", True),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [("fsdp=2,tp=3", True), ("pp=2", False)]),
+    ],
+)
+def test_merged_adapters_are_saved_and_train_on(mesh, wrapped_first, tmp_path):
+    def wrap(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, modules_to_save=["norm"]))
+
+    def program(model, place, rank):
+        model = place(wrap(model)) if wrapped_first else wrap(place(model))
+        model.merge_adapter()
+        model.unmerge_adapter()
+        model = model.merge_and_unload().requires_grad_()
+        if hasattr(model, "forward_backward"):
+            model.save_pretrained(tmp_path)
+        else:
+            loaded = hf.LlamaForCausalLM.from_pretrained(tmp_path)
+            torch.testing.assert_close(loaded.state_dict(), model.state_dict(), **models.TOLERANCE)
+        return trained(model)
+
+    assert_as_on_one_device(program, models.build("llama", layers=2), mesh, models.TOLERANCE)
+
+
 @pytest.mark.slow
 def test_prompt_tuning_after_parallelize_says_what_to_do():
     def run(rank, model):

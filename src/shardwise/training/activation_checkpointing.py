@@ -18,18 +18,58 @@ from shardwise.training.rng import host_state, set_host_state
 
 Slot = tuple[nn.Module, str]
 
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
+
 
 def recomputed(
-    forward: Callable[..., Any], buffers: Sequence[Slot], mesh: DeviceMesh, device: torch.device
+    forward: Callable[..., Any],
+    buffers: Sequence[Slot],
+    modules: Sequence[nn.Module],
+    mesh: DeviceMesh,
+    device: torch.device,
 ) -> Callable[..., Any]:
     anchor = torch.empty(0, device=device)  # tells checkpoint whose random state and autocast to replay
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        return checkpoint(_Runs(forward, (args, kwargs), buffers, rng.scope_of(mesh)), anchor, use_reentrant=False)
+        runs = _Runs(forward, (args, kwargs), buffers, rng.scope_of(mesh))
+        return checkpoint(_with_present_attributes(runs, modules), anchor, use_reentrant=False)
 
     return call
+
+
+def _with_present_attributes(run: Callable[[Tensor], Any], modules: Sequence[nn.Module]) -> Callable[[Tensor], Any]:
+    """Later runs find the modules' attributes as the first did, and leave no trace in them."""
+    old = [{name: _shallow(table[name]) for name in table.keys() - _MODULE_ATTRIBUTES} for table in map(vars, modules)]
+    has_run = False
+
+    def call(anchor: Tensor) -> Any:
+        nonlocal has_run
+        if not has_run:
+            has_run = True
+            return run(anchor)
+        present = [
+            _exchange(vars(module), {name: _shallow(value) for name, value in attributes.items()})
+            for module, attributes in zip(modules, old, strict=True)
+        ]
+        try:
+            return run(anchor)
+        finally:
+            for module, attributes in zip(modules, present, strict=True):
+                _exchange(vars(module), attributes)
+
+    return call
+
+
+def _shallow(value: Any) -> Any:
+    return value.copy() if type(value) in (list, dict, set) else value
+
+
+def _exchange(table: dict[str, Any], attributes: dict[str, Any]) -> dict[str, Any]:
+    present = {name: table.pop(name) for name in table.keys() - _MODULE_ATTRIBUTES}
+    table.update(attributes)
+    return present
 
 
 class _Runs:

@@ -48,12 +48,24 @@ class LiveModel:
         self._replaced: dict[str, Any] = {}  # what the model had under the names of our methods, or None
         self._stale = False
         self._install(plan, read, None)
-        state.refresh, state.bare_copy = self.refresh, self.bare_copy
+        state.refresh, state.bare_copy, state.with_whole = self.refresh, self.bare_copy, self.with_whole
 
     def add(self, methods: Mapping[str, Any]) -> None:
         attributes = vars(self._state.model)
         self._replaced = {name: attributes.get(name) for name in methods}
         attributes.update(methods)
+
+    def move_to(self, inner: nn.Module) -> None:
+        """A part of the model takes its place, as when a wrapper is taken off. It has none of our methods yet."""
+        state, split = self._state, self._plan.split
+        prefix = next(f"{name}." for name, module in state.model.named_modules() if module is inner)
+        self._remove_methods()
+        stage_of = {name.removeprefix(prefix): stage for name, stage in split.stage_of.items()}
+        self._plan = dataclasses.replace(self._plan, split=split._replace(stage_of=stage_of))
+        if patterns := self._options.plan:
+            patterns = {pattern.removeprefix(prefix): placement for pattern, placement in patterns.items()}
+            self._options = self._options._replace(plan=patterns)
+        state.model, self._replaced, self._stale = inner, {}, True
 
     def step(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a method of the present Steps."""
@@ -139,12 +151,16 @@ class LiveModel:
         self._steps = self._apply(plan, self._state, read, sources)
         self._plan, self._hooks, self._contents = plan, range(first, next_hook_id()), _Contents(self._state.model)
 
+    def _remove_methods(self) -> dict[str, Any]:
+        attributes = vars(self._state.model)
+        ours = {name: attributes.pop(name) for name in self._replaced if name in attributes}
+        attributes.update({name: value for name, value in self._replaced.items() if value is not None})
+        return ours
+
     @contextlib.contextmanager
     def _without_methods(self) -> Iterator[None]:
         model = self._state.model
-        attributes = vars(model)
-        ours = {name: attributes.pop(name) for name in self._replaced if name in attributes}
-        attributes.update({name: value for name, value in self._replaced.items() if value is not None})
+        attributes, ours = vars(model), self._remove_methods()
         if isinstance(model, Pipe):
             attributes.pop("_run_stage", None)
         try:

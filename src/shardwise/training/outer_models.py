@@ -5,6 +5,7 @@ Without them, peft would hand each call on to the inner model, which knows nothi
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from os import PathLike
 from typing import Any
 
@@ -28,6 +29,30 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
     if child is not None and huggingface.is_peft_class(type(parent)) and states_in(child):
         # Partials, so that a deep copy of the wrapper has methods of its own.
         vars(parent).update({name: functools.partial(method, parent) for name, method in _METHODS.items()})
+        vars(parent).update(merging_methods(parent, child, None))
+
+
+def merging_methods(outer: nn.Module, tuner: nn.Module, unloaded: Callable[[nn.Module], None] | None) -> dict[str, Any]:
+    names = (name for name in (*huggingface.UNLOADING, *huggingface.MERGING) if hasattr(type(tuner), name))
+    return {name: functools.partial(_merge, name, outer, unloaded) for name in names}
+
+
+def _merge(name: str, outer: Any, unloaded: Callable[[nn.Module], None] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """peft merges shards as they are. But it compares the embeddings' addresses, and knows nothing of stages."""
+    tuner, states, unloads = outer.base_model, states_in(outer), name in huggingface.UNLOADING
+    pipelined = any(state.pipeline.size > 1 for state in states)
+
+    def layers() -> list[nn.Module]:
+        embeddings = huggingface.resized_layers(tuner) if unloads else []
+        return embeddings + (huggingface.adapted_layers(tuner) if pipelined else [])
+
+    def call() -> Any:
+        result = getattr(tuner, name)(*args, **kwargs)
+        if unloads and unloaded is not None:
+            unloaded(result)
+        return result
+
+    return states[0].with_whole(layers, call)() if states and (unloads or pipelined) else call()
 
 
 def _state_of(outer: nn.Module) -> State:

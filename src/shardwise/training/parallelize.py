@@ -26,7 +26,7 @@ from shardwise.training.gradients import clip_grad_norm
 from shardwise.training.live import LiveModel
 from shardwise.training.models import huggingface
 from shardwise.training.models.projections import input_widths
-from shardwise.training.outer_models import watch_wrappers
+from shardwise.training.outer_models import merging_methods, watch_wrappers
 from shardwise.training.pipeline.stages import stages_for
 from shardwise.training.plan import Options, ParallelPlan, make_plan
 from shardwise.training.pretrained import load, save
@@ -149,7 +149,14 @@ def _add_methods(state: State, live: LiveModel) -> None:
         methods["generate"] = drawing_alike(state.everyone, state.device)(generate)
     if inspect.ismethod(resize := getattr(model, huggingface.RESIZE, None)):
         methods[huggingface.RESIZE] = live.with_whole(functools.partial(huggingface.resized_layers, model), resize)
+    if huggingface.is_peft_class(type(model)):
+        methods |= merging_methods(model, model.get_submodule("base_model"), functools.partial(_move, state, live))
     live.add(methods)
+
+
+def _move(state: State, live: LiveModel, inner: nn.Module) -> None:
+    live.move_to(inner)
+    _add_methods(state, live)
 
 
 def _wrap_modules(plan: ParallelPlan, state: State, weights: GatheredWeights) -> None:
@@ -192,7 +199,8 @@ def _wrapped(
         elif wrapper == "share_tokens":
             forward = sharing_tokens(forward, input_widths(state.model.get_submodule(name)))
         else:
-            forward = recomputed(forward, buffers, state.compute_mesh, state.device)
+            modules = [] if isinstance(state.model, Pipe) else list(state.model.get_submodule(name).modules())
+            forward = recomputed(forward, buffers, modules, state.compute_mesh, state.device)
     return forward
 
 

@@ -108,6 +108,9 @@ class Passes:
         self._terms: list[Any] | None = None  # the keys of the first loss's totals
         self._total_weight: float | None = None
         self._in_earnest = task.trains  # until it turns out that this try only gathers totals
+        self._ends: dict[tuple[int, int], list[Changes]] = {}  # of each forward, once for each half of its backward
+        self._splits = any(action.kind == "I" for row in parts.plan.schedule.actions for action in row)
+        self._recomputes = any("recompute" in each for each in parts.plan.wrappers.values())
         self.report = Report()
         self.output: Any = None
 
@@ -128,15 +131,24 @@ class Passes:
 
     @contextmanager
     def backward_context(self, stage: int, microbatch: int) -> Iterator[None]:
-        if self._task.modules is not None and self._task.weights is None:
-            self._task.modules.reset()  # for a block that is recomputed
-        overlap, is_last = self._task.overlap, microbatch == self._last[stage] and not self.report.halted
+        """The model's own checkpointing sees the modules as its forward left them, and ours as the step found them."""
+        task, ends = self._task, self._ends.get((stage, microbatch))
+        is_first = ends is not None and len(ends) == 2
+        ended = ends.pop() if ends else {}
+        if ends and not self._splits and microbatch != self._last[stage]:
+            ends.clear()
+        if task.modules is not None and task.weights is None:
+            task.modules.resume(ended)
+        overlap, is_last = task.overlap, microbatch == self._last[stage] and not self.report.halted
         with (
             self._catching(stage),
             self._surroundings(stage, microbatch, None),
             nullcontext() if overlap is None else overlap.backward(is_last),
         ):
             yield
+        if task.modules is not None and is_first and microbatch == self._last[stage] and stage in self.report.changes:
+            changes = task.modules.changes().items()
+            self.report.changes[stage] |= {slot: value for slot, value in changes if _is_final(value)}
 
     @contextmanager
     def _catching(self, stage: int, decides: bool = True) -> Iterator[None]:
@@ -225,14 +237,14 @@ class Passes:
             if stage == self._final_stage:
                 result = self._loss(result, inputs, forward, is_last, ops) if task.gives_loss else self._output(result)
             if task.modules is not None and (is_last or task.in_time):
-                self._keep_changes(stage, is_last)
+                self._keep_changes(stage, microbatch)
         if is_last and stage == self._final_stage:
             self.report.host_state = host_state()
         return result
 
-    def _keep_changes(self, stage: int, is_last: bool) -> None:
+    def _keep_changes(self, stage: int, microbatch: int) -> None:
         """Every microbatch adds its part to what the modules keep, and the last one has all of it."""
-        watch, modules = self._task.watch, self._task.modules
+        watch, modules, is_last = self._task.watch, self._task.modules, microbatch == self._last[stage]
         assert watch is not None and modules is not None
 
         def kept(_: Path, value: Any) -> Any:
@@ -241,7 +253,10 @@ class Passes:
             return value
 
         changes: Changes = {}
-        for slot, value in modules.changes().items():
+        ended = modules.changes()
+        if self._task.trains and not self._recomputes:
+            self._ends[stage, microbatch] = [ended, ended]
+        for slot, value in ended.items():
             value = map_leaves(kept, value) if isinstance(value, Tensor | tuple | list | dict) else value
             tensors = [each for each in leaves(value).values() if isinstance(each, Tensor)] if is_last else []
             levels = {found.level for found in map(taint_of, tensors) if found is not None}
@@ -354,6 +369,14 @@ def own_forward_of(model: nn.Module, forward: Callable[..., Any]) -> Iterator[No
         yield
     finally:
         vars(model)["forward"] = outer
+
+
+def _is_final(value: Any) -> bool:
+    """Whether a module may keep it as it is."""
+    tensors = [each for each in leaves(value).values() if isinstance(each, Tensor)]
+    return not any(
+        taint_of(each) or (isinstance(each, DTensor) and each._layout.mesh._time is not None) for each in tensors
+    )
 
 
 def _shard(value: Tensor) -> Tensor:

@@ -25,15 +25,13 @@ from shardwise.tensor.grad_reduction import deferred
 from shardwise.tensor.watching import active_watch
 from shardwise.training import gradients
 from shardwise.training.microbatching.axis import is_timed
-from shardwise.training.microbatching.captured import PREFIX, Captured
-from shardwise.training.microbatching.module_state import Changes, ModuleState
+from shardwise.training.microbatching.module_state import PRIVATE, Changes, ModuleState
 from shardwise.training.microbatching.watch import Watch
 from shardwise.training.overlap import GradientOverlap
 from shardwise.training.passes import Parts, Passes, Report, Task
 from shardwise.training.pipeline.stages import sendable
 from shardwise.training.pipeline.stubs import pack, unpack
 from shardwise.training.rng import host_state, set_host_state
-from shardwise.training.state import STATE_ATTRIBUTE
 from shardwise.trees import leaves
 
 _MOST_PASSES = 4  # over the microbatches; a step that needs more is quicker on the whole batch
@@ -70,15 +68,13 @@ class Runner:
         """Gives the last try and the loss. Only a call that succeeds changes the modules and the generators."""
         state, world, own_generators = self._state, self._state.mesh._world, host_state()
         changes: list[Changes] | None = None
-        captured, task.kind = None, self._kind_of(task) if task.in_time else None
+        task.kind = self._kind_of(task) if task.in_time else None
         outer, world.state[Runner] = world.state.get(Runner), state.pipeline.size > 1
         set_host_state(task.start.host_state)
         try:
             with self._stages.standing_in(), self._parts.weights.step() if task.gives_loss else nullcontext():
                 if task.in_time or task.batch.local or self._plan.schedule.stages > 1:
-                    if task.loss_fn is not None and task.weights is None:
-                        captured = task.loss_fn = Captured(task.loss_fn, self._is_foreign)
-                    task.modules = ModuleState(self._modules | ({} if captured is None else captured.holders))
+                    task.modules = ModuleState(self._modules, task.loss_fn if task.weights is None else None)
                 try:
                     passes, reports, extras = self._train(task) if task.trains else self._until_right(task, None)
                     changes = self._all_changes(task, passes.report, reports)
@@ -87,8 +83,6 @@ class Runner:
                         task.watch.close()
                     if task.modules is not None:
                         task.modules.finish(changes)
-                    if captured is not None:
-                        captured.publish()
         except BaseException:
             task.outer.roll_back()
             set_host_state(own_generators)
@@ -160,11 +154,6 @@ class Runner:
                 task.microbatches = 1
                 self._prepare(task)
 
-    def _is_foreign(self, module: nn.Module) -> bool:
-        """Whether a module that the loss names is no part of this model, and holds no model on a mesh."""
-        own = self._modules.values()
-        return all(STATE_ATTRIBUTE not in vars(each) for each in module.modules()) and module not in own
-
     def _kind_of(self, task: Task) -> Any:
         modes = tuple(module.training for module in self._modules.values())
         return task.trains, modes, getattr(task.loss_fn, "__code__", type(task.loss_fn)), task.batch.kind()
@@ -227,10 +216,8 @@ class Runner:
             return {}
         return {
             slot: value
-            for slot, value in sendable(changes).items()
-            if not slot[0].startswith(PREFIX)
-            and (task.batch.local or slot[0] not in self._in_blocks)
-            and all(map(_is_settled, leaves(value).values()))
+            for slot, value in sendable({key: changes[key] for key in changes if key[0][:1] != PRIVATE}).items()
+            if (task.batch.local or slot[0] not in self._in_blocks) and all(map(_is_settled, leaves(value).values()))
         }
 
     def _all_changes(self, task: Task, own: Report, reports: list[Report]) -> list[Changes]:

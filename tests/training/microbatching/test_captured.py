@@ -67,8 +67,32 @@ def method():
     return trainer.loss, lambda: trainer.step
 
 
+class Meter:
+    def __init__(self):
+        self.total = 0.0
+
+    def update(self, value):
+        self.total += value.item()
+
+
+def metered():
+    meter, state = Meter(), {}
+
+    def scale(batch):
+        meter.update(batch["tokens"].double().mean())
+        state["steps"] = state.get("steps", 0) + 1
+        return meter.total * state["steps"]
+
+    return (lambda output, batch: small.cross_entropy(output, batch) / scale(batch)), lambda: (meter.total, state)
+
+
+def noisy():
+    generator = torch.Generator().manual_seed(0)
+    return lambda output, batch: (output * torch.rand(output.shape, generator=generator)).mean(), generator.get_state
+
+
 @pytest.mark.parametrize("mesh", ["dp=2", "pp=2"])
-@pytest.mark.parametrize("make", [annealed, logged, baselined, centered, method])
+@pytest.mark.parametrize("make", [annealed, logged, baselined, centered, method, metered, noisy])
 def test_a_loss_functions_state_advances_once_in_a_step(make, mesh):
     def steps(rank, model):
         model, (loss_fn, state) = sw.parallelize(model, sw.make_mesh(mesh), microbatches=3), make()

@@ -125,6 +125,7 @@ TOTALS_FIRST = {
     "root": lambda out, b: ce(out, b).sqrt(),
     "clamp": lambda out, b: ce(out, b).clamp(min=3.5),
     "dice": dice,
+    "total as alpha": lambda out, b: torch.add(ce(out, b), out.mean(), alpha=ce(out, b).detach()),
     "entropy of the mean": lambda out, b: ce(out, b) + torch.special.entr(out.softmax(-1).mean((0, 1))).sum(),
     "over itself": lambda out, b: ce(out, b) / ce(out, b).detach(),
     "branch on the loss": lambda out, b: ce(out, b) * (2 if ce(out, b) > 1 else 3),

@@ -1,9 +1,11 @@
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from tests.training import small
@@ -84,7 +86,37 @@ class Decaying(small.Layer):
         return super().forward(x)
 
 
-SEPARABLE = [Averaged, Rebound, Counting, Remembering, Spectral, Drawing]
+class Nested(small.Layer):
+    def __init__(self):
+        super().__init__()
+        self.helper = SimpleNamespace(calls=0, tables={"inner": {"calls": 0}}, array=np.zeros(1))
+
+    def forward(self, x):
+        helper = self.helper
+        helper.calls += 1
+        helper.tables["inner"]["calls"] += 1
+        helper.array += 1
+        return super().forward(x) / float(helper.calls + helper.tables["inner"]["calls"] + helper.array[0])
+
+
+class Checkpointed(small.Layer):
+    """Its recomputation reads what its forward has set, and writes to a buffer once more."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("runs", torch.zeros(()))
+        self.gain = 1.0
+
+    def inner(self, x):
+        self.runs += 1
+        return super().forward(x * torch.tensor(self.gain))
+
+    def forward(self, x):
+        self.gain *= 0.5
+        return checkpoint(self.inner, x, use_reentrant=False)
+
+
+SEPARABLE = [Averaged, Rebound, Counting, Remembering, Spectral, Drawing, Nested, Checkpointed]
 BATCHES = [small.tagging(seed=seed) for seed in range(3)]
 
 
@@ -105,6 +137,23 @@ def test_statistics_that_are_used_at_once_are_the_whole_batchs(layer, mesh, opti
 def test_a_write_to_a_weight_happens_once(mesh, options):
     cost = assert_steps_match(small.seeded(small.Tagger, 2, Decaying), BATCHES, mesh, small.cross_entropy, **options)
     assert "a write to a weight" in cost.warnings[0]
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_recomputed_block_finds_its_attributes_as_they_were(microbatches):
+    model = small.seeded(small.Tagger, 2, Counting)
+    assert_steps_match(model, BATCHES, "dp=1", small.cross_entropy, microbatches=microbatches, recompute=True)
+
+
+def test_an_object_that_blocks_share_reaches_all_stages():
+    class Sharing(small.Layer):
+        def forward(self, x):
+            self.shared.calls += 1
+            return super().forward(x) / self.shared.calls
+
+    model = small.seeded(small.Tagger, 2, Sharing)
+    model.layers[0].shared = model.layers[1].shared = SimpleNamespace(calls=0)
+    assert_steps_match(model, BATCHES, "pp=2", small.cross_entropy)
 
 
 def test_what_the_last_stage_sets_reaches_the_first():

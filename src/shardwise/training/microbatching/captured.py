@@ -1,80 +1,148 @@
-"""The state that a loss function keeps between calls, such as a running baseline or a count of steps.
+"""Finds what a `loss_fn` may change beside its arguments: variables of its closure, globals, and objects in those.
 
-It is called for every microbatch, but must advance once. So its state is shown to `ModuleState` as attributes.
+It follows only names that the user's own code spells, so a data loader beside a running mean is left alone. So are
+lists, which are logs.
 """
 
 import dis
 import functools
-import inspect
-from collections.abc import Callable
-from types import CodeType, SimpleNamespace
-from typing import Any
+import sys
+import sysconfig
+import types
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-PREFIX = "/"  # of the holders' names, which no module's has
+LARGEST_TABLE = 256  # entries; a larger one is data
+LARGEST_ARRAY = 1 << 20  # elements; likewise
+_DEEPEST = 6
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_STORES = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR")
+_DICT_WRITES = ("update", "setdefault", "pop", "clear")
+
+
+class Deleted:
+    """Stands for the value of an attribute that was removed."""
+
+
+@functools.cache
+def _is_users(module: str | None) -> bool:
+    """Libraries keep caches, locks and threads, which must never be set back."""
+    package = (module or "").partition(".")[0]
+    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    return package != "shardwise" and package not in sys.stdlib_module_names and not file.startswith(_INSTALLED)
+
+
+def is_helper(value: Any) -> bool:
+    """Whether it is an object that keeps the user's state in its attributes."""
+    kind = type(value)
+    own = kind is types.SimpleNamespace or _is_users(kind.__module__)
+    return own and not isinstance(value, nn.Module | Tensor | type) and hasattr(value, "__dict__")
+
+
+class _Names(NamedTuple):
+    used: frozenset[str] = frozenset()
+    stored: frozenset[str] = frozenset()
+    writes: bool = False  # whether anything is changed in place
+
+    def joined(self, other: "_Names") -> "_Names":
+        return _Names(self.used | other.used, self.stored | other.stored, self.writes or other.writes)
+
+
+@functools.lru_cache(1024)
+def _names_in(code: types.CodeType) -> _Names:
+    steps = list(dis.get_instructions(code))
+    names = _Names(
+        frozenset(code.co_names),
+        frozenset(each.argval for each in steps if each.opname in _STORES),
+        any(each.opname == "STORE_SUBSCR" or (each.opname == "BINARY_OP" and "=" in each.argrepr) for each in steps)
+        or any(name in _DICT_WRITES or (name.endswith("_") and not name.endswith("__")) for name in code.co_names),
+    )
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return functools.reduce(_Names.joined, inner, names)
 
 
 class Captured:
-    """Calls `function`. `holders` has its object, the modules that it names, and the outer variables that it sets."""
+    """`table` mirrors the variables, between a `read` and a `write`."""
 
-    def __init__(self, function: Callable[..., Any], is_foreign: Callable[[nn.Module], bool]) -> None:
-        self._function, named = function, []
-        while isinstance(function, functools.partial):
-            named += [*function.args, *function.keywords.values()]
-            function = function.func
-        owner = getattr(function, "__self__", None if inspect.isroutine(function) else function)
-        code: Any = getattr(function, "__code__", None)
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) if code else {}
-        self._cells, self._globals = cells, getattr(function, "__globals__", {})
-        outer = {name: self._globals[name] for name in (code.co_names if code else ()) if name in self._globals}
-        outer |= {name: cell.cell_contents for name, cell in cells.items() if _is_filled(cell)}
-        stored, writes = _effects(code) if code else ((), False)
-        own = {name: value for name, value in outer.items() if name in stored or (writes and type(value) is Tensor)}
-        self._variables, self._names = SimpleNamespace(**own), list(own)
-        self.holders: dict[str, Any] = {PREFIX: self._variables}
-        if hasattr(owner, "__dict__") and not isinstance(owner, type | nn.Module) and not inspect.ismodule(owner):
-            self.holders[f"{PREFIX}self"] = owner
-            named += vars(owner).values()
-        modules = (each for each in (owner, *named, *outer.values()) if isinstance(each, nn.Module))
-        members = dict.fromkeys(member for each in modules if is_foreign(each) for member in each.modules())
-        self.holders |= {f"{PREFIX}{place}": member for place, member in enumerate(members)}
+    def __init__(self, function: Any, always: tuple[type, ...]) -> None:
+        """Values of the types in `always` may change in any call, as generators do."""
+        self._always, self._names = always, _Names()
+        root = function.func if isinstance(function, functools.partial) else function
+        call = getattr(root, "__func__", None) or type(root).__call__
+        self._trusted = {id(root), id(call), id(getattr(root, "__self__", root))}  # even if they are installed
+        self.modules: list[nn.Module] = []
+        self._homes: dict[Hashable, tuple[Any, str]] = {}
+        while True:  # a method that is found late may name attributes of an object that was found early
+            names = self._names
+            self._seen: dict[int, Any] = {}
+            self._visit(function, _DEEPEST)
+            if names == self._names:
+                break
+        self.table: dict[Hashable, Any] = {}
+        self.read()
 
-    def __call__(self, *args: Any) -> Any:
-        before = list(map(self._get, self._names))
-        self.publish()
-        try:
-            return self._function(*args)
-        finally:
-            for name, value in zip(self._names, before, strict=True):
-                setattr(self._variables, name, self._get(name))
-                self._set(name, value)
+    def read(self) -> None:
+        for key, (home, name) in self._homes.items():
+            self.table[key] = _get(home, name)
 
-    def publish(self) -> None:
-        """Gives the function's outer variables the values of the attributes."""
-        for name in self._names:
-            self._set(name, getattr(self._variables, name))
+    def write(self) -> None:
+        for key, (home, name) in self._homes.items():
+            if (value := self.table.get(key, Deleted)) is not _get(home, name):
+                _set(home, name, value)
 
-    def _get(self, name: str) -> Any:
-        return self._cells[name].cell_contents if name in self._cells else self._globals[name]
+    def _visit(self, value: Any, depth: int) -> None:
+        if not depth or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        for each in self._inside(value):
+            self._visit(each, depth - 1)
 
-    def _set(self, name: str, value: Any) -> None:
-        if name in self._cells:
-            self._cells[name].cell_contents = value
-        else:
-            self._globals[name] = value
+    def _inside(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, nn.Module):
+            self.modules += [] if value in self.modules else [value]
+        elif isinstance(value, functools.partial):
+            yield from (value.func, *value.args)
+            yield from (self._variable(value.keywords, name) for name in value.keywords)
+        elif isinstance(value, types.MethodType):
+            yield from (value.__func__, value.__self__)
+        elif isinstance(value, types.FunctionType):
+            yield vars(value).get("__wrapped__")
+            if id(value) in self._trusted or _is_users(value.__globals__.get("__name__")):
+                own = _names_in(value.__code__)
+                self._names = self._names.joined(own)
+                cells = zip(value.__closure__ or (), value.__code__.co_freevars, strict=True)
+                yield from (self._variable(cell, name) for cell, name in cells)
+                yield from (self._variable(value.__globals__, name) for name in sorted(own.used))
+                yield from value.__defaults__ or ()
+        elif type(value) in (dict, list, tuple) and len(value) <= LARGEST_TABLE:
+            yield from tuple(value.values() if isinstance(value, dict) else value)
+        elif is_helper(value) or (id(value) in self._trusted and type(getattr(value, "__dict__", None)) is dict):
+            for name in ("__call__", *sorted(self._names.used)):
+                yield from (self._variable(vars(value), name), getattr(type(value), name, None))
+
+    def _variable(self, home: Any, name: str) -> Any:
+        value = _get(home, name)
+        writable = (type(value) is Tensor and value.numel() <= LARGEST_ARRAY) or (
+            isinstance(value, dict) and len(value) <= LARGEST_TABLE
+        )
+        if name in self._names.stored or isinstance(value, self._always) or (self._names.writes and writable):
+            self._homes[id(home), name] = home, name
+        return value
 
 
-@functools.lru_cache(256)
-def _effects(code: CodeType) -> tuple[frozenset[str], bool]:
-    """The outer variables that the code assigns, and whether it names an in-place method."""
-    stores = (each.argval for each in dis.get_instructions(code) if each.opname in ("STORE_DEREF", "STORE_GLOBAL"))
-    return frozenset(stores), any(name.endswith("_") and not name.startswith("_") for name in code.co_names)
-
-
-def _is_filled(cell: Any) -> bool:
+def _get(home: Any, name: str) -> Any:
     try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True
+        return home[name] if isinstance(home, dict) else home.cell_contents
+    except (KeyError, ValueError):
+        return Deleted
+
+
+def _set(home: Any, name: str, value: Any) -> None:
+    if not isinstance(home, dict):
+        home.cell_contents = None if value is Deleted else value
+    elif value is Deleted:
+        del home[name]
+    else:
+        home[name] = value

@@ -9,7 +9,7 @@ import itertools
 import operator
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,9 @@ from torch import Tensor, nn
 
 from shardwise._torch.saving import write_count
 from shardwise.tensor.dtensor import DTensor, wrap
+from shardwise.training.microbatching.captured import LARGEST_ARRAY, LARGEST_TABLE, Captured, Deleted, is_helper
 from shardwise.training.microbatching.forward import own
+from shardwise.training.state import STATE_ATTRIBUTE
 from shardwise.trees import equal
 
 Slot = tuple[str, str, Any]
@@ -26,10 +28,8 @@ Slot = tuple[str, str, Any]
 
 Changes = dict[Slot, Any]
 
-
-class Deleted:
-    """Stands for the value of an attribute that was removed."""
-
+PRIVATE = "~"  # begins the names of what `loss_fn` has captured, which is each rank's own
+_DEEPEST = 3  # levels of containers and helper objects in a module
 
 # A module that sets hooks or adds modules in its first forward also notes that it has, so these go with its attributes.
 STRUCTURE = ("_modules", "_forward_hooks", "_forward_pre_hooks")
@@ -43,44 +43,74 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
         lambda each, to: setattr(each.bit_generator, "state", to),
     ),
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    np.ndarray: (np.copy, np.copyto),
 }
-_WATCHED = (*_CONTAINERS, Tensor, *_GENERATORS)
+_INERT = frozenset([int, float, bool, str, tuple, type(None)])
 
 
 class ModuleState:
     """Making one puts the copies in place, and `finish` the originals."""
 
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+    def __init__(self, modules: Mapping[str, nn.Module], loss_fn: Any = None) -> None:
         self._tables: dict[tuple[str, str], Any] = {}
         self._tensors: dict[int, _Copy] = {}  # by the original's id
         self._generators: list[tuple[Any, Any]] = []
-        for name, module in modules.items():
+        self._holders: dict[int, str] = {}  # the first module in which each table was found
+        self._captured = Captured(loss_fn, tuple(_GENERATORS))
+        for name, module in (*modules.items(), *self._captured_modules(modules)):
             attributes = self._tables[name, ""] = vars(module)
-            self._note((name, ""), attributes, attributes.keys() - _MODULE_ATTRIBUTES)
+            self._note((name, ""), attributes, attributes.keys() - _MODULE_ATTRIBUTES, _DEEPEST)
+        variables = self._tables[PRIVATE, ""] = self._captured.table
+        self._note((PRIVATE, ""), variables, variables, _DEEPEST)
         self._originals = {place: table.copy() for place, table in self._tables.items()}
         self._views = [table.values() if isinstance(table, dict) else table for table in self._tables.values()]
         self._ended: list[tuple[Any, Any]] = self._generators
         for each in self._tensors.values():
             self._show(each)
+        self._captured.write()
         self._expected = self._values()
 
-    def _note(self, place: tuple[str, str], table: Any, keys: Iterable[Any]) -> None:
+    def _captured_modules(self, known: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+        seen = set(known.values()) if self._captured.modules else set()
+        for number, root in enumerate(self._captured.modules):
+            if root not in seen and not any(STATE_ATTRIBUTE in vars(each) for each in root.modules()):
+                yield from root.named_modules(seen, f"{PRIVATE}{number}")
+
+    def _note(self, place: tuple[str, str], table: Any, keys: Iterable[Any], depth: int) -> None:
+        name, path = place
         for key in keys:
             value = table[key]
-            if not isinstance(value, _WATCHED):
+            if type(value) in _INERT:
                 continue
-            if isinstance(value, _CONTAINERS) and not place[1]:
-                self._tables[place[0], key] = value
-                if isinstance(value, dict | list) and value:
-                    self._note((place[0], key), value, value if isinstance(value, dict) else range(len(value)))
-            elif isinstance(value, Tensor) and type(value) in (Tensor, DTensor) and _is_state(value):
-                self._tensors.setdefault(id(value), _Copy(value)).places.append((place, key))
+            if isinstance(value, Tensor):
+                if type(value) in (Tensor, DTensor) and _is_state(value):
+                    self._tensors.setdefault(id(value), _Copy(value)).places.append((place, key))
             elif type(value) in _GENERATORS:
-                self._generators.append((value, _GENERATORS[type(value)][0](value)))
+                if type(value) is not np.ndarray or (value.size <= LARGEST_ARRAY and value.flags.writeable):
+                    self._generators.append((value, _GENERATORS[type(value)][0](value)))
+            elif name == PRIVATE:  # where lists are logs, and helper objects are followed by name
+                if isinstance(value, dict) and depth and len(value) <= LARGEST_TABLE:
+                    self._add((name, f"{path}[{key!r}]"), value, depth)
+            elif isinstance(value, _CONTAINERS):
+                if not path or (depth and len(value) <= LARGEST_TABLE):
+                    self._add((name, f"{path}[{key!r}]" if path else key), value, depth)
+            elif depth and is_helper(value):
+                self._add((name, f"{path}[{key!r}]" if path else key), vars(value), depth)
+
+    def _add(self, place: tuple[str, str], table: Any, depth: int) -> None:
+        self._tables[place] = table
+        if place[1] in STRUCTURE:
+            return
+        holder = self._holders.setdefault(id(table), place[0])
+        if holder != place[0] and place[0] != PRIVATE:  # so it is the whole model's, whose state all stages share
+            self._tables.setdefault(("", f"{holder}, shared {place[1]}"), table)
+        if isinstance(table, dict | list) and table:
+            self._note(place, table, table if isinstance(table, dict) else range(len(table)), depth - 1)
 
     def changes(self) -> Changes:
         """What the forward that has just run has set or written to."""
         found: Changes = {}
+        self._captured.read()
         for each in self._tensors.values():
             if each.was_written():
                 found |= {(*place, key): _Written(each.live) for place, key in each.places}
@@ -102,8 +132,18 @@ class ModuleState:
         """Lets the running forward see what another rank's has done."""
         self.apply({slot: value[0] if type(value) is _Written else value for slot, value in changes.items()})
 
+    def resume(self, changes: Changes) -> None:
+        """Goes to the state in which a forward ended."""
+        self.reset()
+        for each in self._tensors.values() if changes else ():
+            place, key = each.places[0]
+            if type(value := changes.get((*place, key))) is _Written:
+                each.live = value[0]
+        self.show(changes)
+
     def reset(self) -> None:
         """Goes back to the state in which the step began."""
+        self._captured.read()
         written = [each for each in self._tensors.values() if each.was_written()]
         places = self._changed_tables()
         for each in written:
@@ -112,17 +152,22 @@ class ModuleState:
             _refill(self._tables[place], self._start_of(place))
         if written or places:
             self._expected = self._values()
+            self._captured.write()
         _set_generators(self._generators)
 
     def finish(self, changes: Iterable[Changes] | None) -> None:
         """Ends the step with `changes`, or without them as if it had never run."""
+        self._captured.read()
         for place in {*self._changed_tables(), *(place for each in self._tensors.values() for place, _ in each.places)}:
             _refill(self._tables[place], self._originals[place])
         _set_generators(self._generators if changes is None else self._ended)
-        self.apply({slot: value for each in changes or () for slot, value in each.items()})
+        self._captured.write()
+        for each in changes or ():
+            self.apply(each)
 
     @torch.no_grad()
     def apply(self, changes: Changes) -> None:
+        self._captured.read()
         for (name, attribute, key), value in changes.items():
             table = self._tables.get((name, attribute))
             if table is None:
@@ -141,6 +186,7 @@ class ModuleState:
                 table[key].copy_(value[0])
             else:
                 table[key] = value[0]
+        self._captured.write()
 
     def _show(self, tensor: "_Copy") -> None:
         for place, key in tensor.places:

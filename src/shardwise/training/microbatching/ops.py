@@ -56,7 +56,7 @@ class Op(NamedTuple):
             return sum(places) == 1
         if self.name in _LINEAR_IN_FIRST:
             return places[0] and sum(places) == 1 and not kwargs.get("rounding_mode")
-        return self.name in _ADDING
+        return self.name in _ADDING and not isinstance(kwargs.get("alpha"), Tensor)
 
     def may_shape_by(self, tensors: list[Tensor]) -> bool:
         """Whether the values of `tensors` might decide the shape of the result."""

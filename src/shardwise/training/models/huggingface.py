@@ -33,6 +33,8 @@ class Converted(NamedTuple):
 
 Source = Stored | Converted
 RESIZE = "resize_token_embeddings"
+MERGING = ("merge_adapter", "unmerge_adapter")  # methods of a peft model's tuner
+UNLOADING = ("merge_and_unload", "unload")  # these give the model that was wrapped
 
 
 def resized_layers(model: Any) -> list[nn.Module]:
@@ -43,6 +45,11 @@ def resized_layers(model: Any) -> list[nn.Module]:
         with contextlib.suppress(NotImplementedError):
             layers.append(getter())
     return [layer for layer in layers if isinstance(layer, nn.Module)]
+
+
+def adapted_layers(model: nn.Module) -> list[nn.Module]:
+    """Those into whose weights peft merges."""
+    return [module for module in model.modules() if hasattr(type(module), "adapter_layer_names")]
 
 
 def is_diffusers_model(module: nn.Module) -> bool:
