@@ -47,6 +47,7 @@ class LiveModel:
         self._state, self._options, self._apply = state, options, apply
         self._replaced: dict[str, Any] = {}  # what the model had under the names of our methods, or None
         self._stale = False
+        self._plan: ParallelPlan
         self._install(plan, read, None)
         state.refresh, state.bare_copy, state.with_whole = self.refresh, self.bare_copy, self.with_whole
 
