@@ -24,6 +24,7 @@ from shardwise.tensor.fallback import user_level
 from shardwise.tensor.grad_reduction import deferred
 from shardwise.tensor.watching import active_watch
 from shardwise.training import gradients
+from shardwise.training.inventory import states_in
 from shardwise.training.microbatching.axis import is_timed
 from shardwise.training.microbatching.module_state import PRIVATE, Changes, ModuleState
 from shardwise.training.microbatching.watch import Watch
@@ -74,7 +75,7 @@ class Runner:
         try:
             with self._stages.standing_in(), self._parts.weights.step() if task.gives_loss else nullcontext():
                 if task.in_time or task.batch.local or self._plan.schedule.stages > 1:
-                    task.modules = ModuleState(self._modules, task.loss_fn if task.weights is None else None)
+                    task.modules = ModuleState(self._modules, task.loss_fn if task.weights is None else None, states_in)
                 try:
                     passes, reports, extras = self._train(task) if task.trains else self._until_right(task, None)
                     changes = self._all_changes(task, passes.report, reports)

@@ -20,7 +20,6 @@ from shardwise._torch.saving import write_count
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.training.microbatching.captured import LARGEST_ARRAY, LARGEST_TABLE, Captured, Deleted, is_helper
 from shardwise.training.microbatching.forward import own
-from shardwise.training.state import STATE_ATTRIBUTE
 from shardwise.trees import equal
 
 Slot = tuple[str, str, Any]
@@ -51,13 +50,13 @@ _INERT = frozenset([int, float, bool, str, tuple, type(None)])
 class ModuleState:
     """Making one puts the copies in place, and `finish` the originals."""
 
-    def __init__(self, modules: Mapping[str, nn.Module], loss_fn: Any = None) -> None:
+    def __init__(self, modules: Mapping[str, nn.Module], loss_fn: Any, on_mesh: Callable[[nn.Module], Any]) -> None:
         self._tables: dict[tuple[str, str], Any] = {}
         self._tensors: dict[int, _Copy] = {}  # by the original's id
         self._generators: list[tuple[Any, Any]] = []
         self._holders: dict[int, str] = {}  # the first module in which each table was found
         self._captured = Captured(loss_fn, tuple(_GENERATORS))
-        for name, module in (*modules.items(), *self._captured_modules(modules)):
+        for name, module in (*modules.items(), *self._captured_modules(modules, on_mesh)):
             attributes = self._tables[name, ""] = vars(module)
             self._note((name, ""), attributes, attributes.keys() - _MODULE_ATTRIBUTES, _DEEPEST)
         variables = self._tables[PRIVATE, ""] = self._captured.table
@@ -70,10 +69,12 @@ class ModuleState:
         self._captured.write()
         self._expected = self._values()
 
-    def _captured_modules(self, known: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    def _captured_modules(
+        self, known: Mapping[str, nn.Module], on_mesh: Callable[[nn.Module], Any]
+    ) -> Iterator[tuple[str, nn.Module]]:
         seen = set(known.values()) if self._captured.modules else set()
         for number, root in enumerate(self._captured.modules):
-            if root not in seen and not any(STATE_ATTRIBUTE in vars(each) for each in root.modules()):
+            if root not in seen and not on_mesh(root):
                 yield from root.named_modules(seen, f"{PRIVATE}{number}")
 
     def _note(self, place: tuple[str, str], table: Any, keys: Iterable[Any], depth: int) -> None:
