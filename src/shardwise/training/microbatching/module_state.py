@@ -50,7 +50,9 @@ _INERT = frozenset([int, float, bool, str, tuple, type(None)])
 class ModuleState:
     """Making one puts the copies in place, and `finish` the originals."""
 
-    def __init__(self, modules: Mapping[str, nn.Module], loss_fn: Any, on_mesh: Callable[[nn.Module], Any]) -> None:
+    def __init__(
+        self, modules: Mapping[str, nn.Module], loss_fn: Any = None, on_mesh: Callable[[nn.Module], Any] = bool
+    ) -> None:
         self._tables: dict[tuple[str, str], Any] = {}
         self._tensors: dict[int, _Copy] = {}  # by the original's id
         self._generators: list[tuple[Any, Any]] = []

@@ -86,7 +86,9 @@ def sum_sparse(like: Tensor, parts: Sequence[bytes]) -> Tensor:
             torch.empty(0, dtype=like.dtype, device="cpu") if data is None else torch.from_numpy(data).view(like.dtype)
         )
         values = values.view(indices.shape[1], *like.shape[like.sparse_dim() :])
-        part = torch.sparse_coo_tensor(torch.from_numpy(indices), values, like.shape, device="cpu", check_invariants=False)
+        part = torch.sparse_coo_tensor(
+            torch.from_numpy(indices), values, like.shape, device="cpu", check_invariants=False
+        )
         total = part if total is None else total + part
     assert total is not None
     return total.coalesce()
