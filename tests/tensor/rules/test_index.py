@@ -46,6 +46,17 @@ test_writing = table(
             "",
         ),
         "index_add": (lambda x, y: x.index_add(1, ids(5, 3), y, alpha=2), [((2, 5), ROWS), ((2, 3), ROWS)], ""),
+        "sums by position": (
+            lambda x, i, y: x.scatter_add(0, i, y),
+            [((3, 2), None), (ids(3, 2, 2), ROWS), ((2, 2), ROWS)],
+            "",
+        ),
+        "sums of rows in place": (
+            lambda x, i, y: x.clone().index_add_(0, i, y, alpha=2),
+            [((3, 2), WHOLE), (ids(3, 7), None), ((7, 2), ROWS)],
+            "all_reduce",
+        ),
+        "histc": (lambda i: i.double().histc(5, 0, 5), [(ids(5, 2, 3), ROWS)], ""),
         "rows by position": (lambda x, y: assigned(x, [-1, 0], y), [((5, 3), ROWS), ((2, 3), WHOLE)], ""),
         "dims apart": (
             lambda x, y: assigned(x, (torch.tensor([1, 0]), slice(None), torch.tensor([2, 3])), y),

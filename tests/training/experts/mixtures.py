@@ -32,10 +32,12 @@ def _config(family, experts):
 
 @functools.cache
 def _built(family, experts, options):
-    config = hf.AutoConfig.for_model(family, **_SIZES | _ROUTER | _config(family, experts) | dict(options))
+    options = dict(options)
+    implementation = options.pop("experts_implementation", None)
+    config = hf.AutoConfig.for_model(family, **_SIZES | _ROUTER | _config(family, experts) | options)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = hf.AutoModelForCausalLM.from_config(config)
+        model = hf.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
         for name, parameter in model.named_parameters():
             nn.init.normal_(parameter.data, mean=float("norm" in name), std=0.2)
     return model.train()

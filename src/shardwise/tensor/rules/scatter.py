@@ -12,9 +12,13 @@ from shardwise.tensor.fallback import fallback
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import finished, lifted, mesh_of, shard_of
 from shardwise.tensor.redistribute import connected
+from shardwise.tensor.rules.labelled import is_sharded
 from shardwise.tensor.rules.lookup import check_range, held_places, matching_dims
 from shardwise.tensor.rules.slicing import wrapped_dim
-from shardwise.tensor.solver import Labels, Shapes, solve
+from shardwise.tensor.solver import Labels, Shapes, equation, run, solve
+from shardwise.tensor.watching import active_watch
+
+_SMALL = 4096  # elements, whose all-reduce costs no more than any other call
 
 
 def _scattering(shapes: Shapes, dim: int, whole_slices: bool) -> Labels:
@@ -22,6 +26,30 @@ def _scattering(shapes: Shapes, dim: int, whole_slices: bool) -> Labels:
     target, index, source = shapes
     shared = matching_dims([target, None if whole_slices else index, source or None], dim)
     return Labels([shared, (None,) * len(index or ()) if whole_slices else shared, shared if source else ()], [shared])
+
+
+def _accumulating(shapes: Shapes, dim: int, whole_slices: bool) -> Labels:
+    """Each rank adds the entries that it has, which leaves a partial sum."""
+    shared = _scattering(shapes, dim, whole_slices).outputs[0]
+    entries = (*shared[:dim], "entries", *shared[dim + 1 :])
+    return Labels([shared, ("entries",) if whole_slices else entries, entries], [shared], added=[0])
+
+
+def _accumulates(input: Tensor, dim: int, index: Tensor, source: Any, whole_slices: bool) -> bool:
+    """Whether the entries are sharded, and summing the target moves less than gathering them would."""
+    if not isinstance(source, Tensor) or not (source.ndim and index.ndim) or input.dtype == torch.bool:
+        return False
+    own = 0 if whole_slices else dim
+    fits = index.shape[own] == source.shape[dim] and (index.ndim == 1 or not whole_slices)
+    spread = (is_sharded(source, dim) or is_sharded(index, own)) and not is_sharded(input, dim)
+    return fits and spread and input.numel() <= max(source.numel(), _SMALL)
+
+
+def _written_back(input: Tensor, result: DTensor) -> Tensor:
+    watch = active_watch()
+    if watch is None or result._layout.mesh._time not in result._layout.partial:
+        return input.copy_(result)
+    return watch.unnested(lambda: input.copy_(result), result, None)  # or it would gather the entries
 
 
 @rule(
@@ -35,13 +63,27 @@ def scatter(func: Op, input: Tensor, dim: int, index: Tensor, *args: Any, **kwar
     source_fits = getattr(source, "ndim", 0) in (0, input.ndim)
     if not input.ndim or not source_fits or not (whole_slices or index.ndim == input.ndim):
         return fallback(func, input, dim, index, source, *rest, **kwargs)
-    plan, shards = solve(_scattering, (input, index, source), wrapped_dim(dim, input.ndim), whole_slices)
+    operands, place = (input, index, source), wrapped_dim(dim, input.ndim)
+    if func.__name__.rstrip("_").endswith("_add") and _accumulates(input, place, index, source, whole_slices):
+        add = getattr(Tensor, func.__name__.rstrip("_"))
+        result = run(
+            _accumulating, lambda into, *both: add(into, dim, *both, *rest, **kwargs), operands, place, whole_slices
+        )
+        return _written_back(input, result) if in_place else result
+    plan, shards = solve(_scattering, operands, place, whole_slices)
     if in_place and isinstance(input, DTensor) and plan.inputs[0] is input._layout:
         func(input._local, dim, *shards[1:], *rest, **kwargs)
         return input
     target = shards[0].clone() if in_place else shards[0]
     result = plan.result(func(target, dim, *shards[1:], *rest, **kwargs), shards)
     return input.copy_(result) if in_place else result
+
+
+@rule("histc")
+def histc(func: Op, input: DTensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Any:
+    if min == max or input.requires_grad:  # the data decides the bounds; there is no derivative
+        return fallback(func, input, bins, min, max)
+    return run(equation("... -> _"), lambda shard: func(shard, bins, min, max), (input,))
 
 
 def without_leading_ones(value: Tensor, ndim: int) -> Tensor:

@@ -1,5 +1,6 @@
 """One microbatch's forward through one stage, and its crossings."""
 
+import weakref
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.op_watching import in_custom_function
+from shardwise._torch.tensors import owns_storage
 from shardwise.tensor.layout import Layout
 from shardwise.training.microbatching.axis import Site, Whole
-from shardwise.training.microbatching.taint import DERIVED, UNKNOWN, Level, Taint, storage_of
+from shardwise.training.microbatching.taint import DERIVED, UNKNOWN, Level, Taint, clear, storage_of
 from shardwise.training.microbatching.totals import Place, Terms, Totals
 
 _LARGEST_GATHER = 1 << 24  # elements on a rank; each microbatch works on all of them, so beyond this one is quicker
@@ -27,6 +29,23 @@ class Forward:
         self.copies: list[tuple[Tensor, int]] = []  # gathered for a view, and their sources, with their write counts
         self._stage, self._totals = stage, totals
         self._counts: Counter[Site] = Counter()
+        self._borrowed: list[tuple[weakref.ref[Tensor], Tensor, str]] = []  # with the earlier values and the write
+
+    def borrow(self, tensor: Tensor, where: str) -> None:
+        """Lets a placeholder into a plain tensor, on the guess that it is a temporary, as zeros to count in are."""
+        if type(tensor) is Tensor and owner_of(tensor) is None and owns_storage(tensor):
+            if storage_of(tensor).resizable():  # or the memory is another library's, as an array's is
+                self._borrowed.append((weakref.ref(tensor), tensor.clone(), where))
+                own(tensor)
+
+    def give_back(self) -> str | None:
+        """Restores the borrowed tensors that outlive the forward, and tells where the first was written."""
+        kept = [(tensor, *rest) for alive, *rest in self._borrowed if (tensor := alive()) is not None]
+        self._borrowed = []
+        for tensor, earlier, _ in kept:
+            clear(tensor)
+            own(tensor.detach_().copy_(earlier), None)
+        return kept[0][2] if kept else None  # type: ignore[return-value]
 
     def next_crossing(self) -> Hashable:
         """Every crossing is counted, replayed or not, so that it has the same number in each pass."""

@@ -78,6 +78,8 @@ class Watch:
                 yield
             if forward is not None and any(write_count(tensor) != count for tensor, count in forward.copies):
                 raise Whole(f"a write to the view from {forward.gathered}")
+            if forward is not None and (where := forward.give_back()):
+                raise Pending(where)
         except Crossing:
             if forward is not None:
                 raise
@@ -85,6 +87,7 @@ class Watch:
         finally:
             if forward is not None:
                 forward.linear.level = Level.UNKNOWN
+                forward.give_back()
             self._forward = None
             for tensor in list(self._marked.values()):
                 if type(tensor) is TaintedPlain and not taint.is_placeholder(tensor):
@@ -238,6 +241,9 @@ class Watch:
         found = joined(taints) if any(taints) else None
         if found is not None and found.level > Level.DERIVED:
             in_block = found.level == Level.MISSING and self._forward is not None and self._forward.blocks
+            if self._forward is not None and found.level < Level.MISSING and targets:
+                if not any(each.requires_grad for each in operands):
+                    self._forward.borrow(targets[0], self._where())
             if in_block or not may_run(op, (func, args, kwargs), operands, taints, targets):
                 self._stop(found)
             found = result_taint(op, kwargs, operands, taints)
