@@ -58,7 +58,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def with_parameters(module: nn.Module, parameters: Mapping[str, Tensor]) -> nn.Module:
     """A shallow copy that has its class's forward, no parametrizations, and these tensors for parameters."""
-    copy = object.__new__(parametrize.type_before_parametrizations(module))
+    copy: Any = object.__new__(parametrize.type_before_parametrizations(module))
     vars(copy).update({name: value for name, value in vars(module).items() if name not in ("forward", *parameters)})
     copy._parameters = dict.fromkeys(module._parameters) | {
         name: tensor for name, tensor in parameters.items() if "." not in name

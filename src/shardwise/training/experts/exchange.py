@@ -66,8 +66,8 @@ class _AllToAll(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, group: Group, sent: list[int], received: list[int], what: str) -> Tensor:
         ctx.way_back = group, received, sent, f"gradients of {what}"
         width, result = rows.shape[1:].numel(), rows.new_empty(sum(received), *rows.shape[1:])
-        counts = ([count * width for count in side] for side in (sent, received))
-        group.all_to_all(rows.contiguous(), result, *counts, note=f"the experts' {what}")  # type: ignore[call-arg, misc]
+        out, back = ([count * width for count in side] for side in (sent, received))
+        group.all_to_all(rows.contiguous(), result, out, back, note=f"the experts' {what}")
         return result
 
     @staticmethod

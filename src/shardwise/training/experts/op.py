@@ -92,7 +92,7 @@ def _rule(
         step = aligned_units(down.shape[unit_dim], shards[DOWN].dtype)
         shards |= _padded(shards, stacked, down.local_shape[unit_dim], step)
 
-    by_token = next((each._layout.shardings[0] for each in operands if _has_sharded_rows(each)), ())
+    by_token = next(filter(None, (each._layout.shardings[0] for each in operands if isinstance(each, DTensor))), ())
     by_token = without_axes(by_token, unit_axes, mesh.shape) if unit_axes else by_token
     layouts = [Layout(mesh, each.shape, (by_token, ())) for each in operands]
     local = [shard_of(each, layout) for each, layout in zip(operands, layouts, strict=True)]
@@ -105,10 +105,6 @@ def _rule(
 
 
 RULES[mixture_of_experts] = _rule
-
-
-def _has_sharded_rows(tensor: Tensor) -> bool:
-    return isinstance(tensor, DTensor) and bool(tensor._layout.shardings[0])
 
 
 def _layout_for_down(weight: Tensor, mesh: DeviceMesh, unit_dim: int, sums: bool, apart: tuple[int, ...]) -> Layout:

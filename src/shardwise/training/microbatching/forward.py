@@ -33,19 +33,21 @@ class Forward:
 
     def borrow(self, tensor: Tensor, where: str) -> None:
         """Lets a placeholder into a plain tensor, on the guess that it is a temporary, as zeros to count in are."""
-        if type(tensor) is Tensor and owner_of(tensor) is None and owns_storage(tensor):
-            if storage_of(tensor).resizable():  # or the memory is another library's, as an array's is
-                self._borrowed.append((weakref.ref(tensor), tensor.clone(), where))
-                own(tensor)
+        is_free = type(tensor) is Tensor and owner_of(tensor) is None and owns_storage(tensor)
+        if is_free and not self.blocks and storage_of(tensor).resizable():  # an array's memory is not
+            self._borrowed.append((weakref.ref(tensor), tensor.clone(), where))
+            own(tensor)
 
     def give_back(self) -> str | None:
         """Restores the borrowed tensors that outlive the forward, and tells where the first was written."""
-        kept = [(tensor, *rest) for alive, *rest in self._borrowed if (tensor := alive()) is not None]
-        self._borrowed = []
-        for tensor, earlier, _ in kept:
-            clear(tensor)
-            own(tensor.detach_().copy_(earlier), None)
-        return kept[0][2] if kept else None  # type: ignore[return-value]
+        first = None
+        while self._borrowed:
+            alive, earlier, where = self._borrowed.pop()
+            if (tensor := alive()) is not None:
+                clear(tensor)
+                own(tensor.detach_().copy_(earlier), None)
+                first = where
+        return first
 
     def next_crossing(self) -> Hashable:
         """Every crossing is counted, replayed or not, so that it has the same number in each pass."""

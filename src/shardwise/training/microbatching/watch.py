@@ -241,9 +241,9 @@ class Watch:
         found = joined(taints) if any(taints) else None
         if found is not None and found.level > Level.DERIVED:
             in_block = found.level == Level.MISSING and self._forward is not None and self._forward.blocks
-            if self._forward is not None and found.level < Level.MISSING and targets:
-                if not any(each.requires_grad for each in operands):
-                    self._forward.borrow(targets[0], self._where())
+            untracked_write = targets and not any(each.requires_grad for each in operands)
+            if self._forward is not None and found.level < Level.MISSING and untracked_write:
+                self._forward.borrow(targets[0], self._where())
             if in_block or not may_run(op, (func, args, kwargs), operands, taints, targets):
                 self._stop(found)
             found = result_taint(op, kwargs, operands, taints)

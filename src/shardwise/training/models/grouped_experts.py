@@ -54,7 +54,9 @@ def sums_over_units(module: Any) -> bool:
     return is_stock and not getattr(module, "has_post_expert_norm", False) and not other_parameters(module)
 
 
-def per_token_operands(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, ...] | None:
+def per_token_operands(
+    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor, Tensor] | None:
     """The call's tokens, indices and weights, or None unless each token is known to be treated alone."""
     if module.config._experts_implementation not in _IMPLEMENTATIONS:
         return None
@@ -72,6 +74,6 @@ def some_experts(module: Any, parameters: Mapping[str, Tensor], numbers: Tensor)
     copy: Any = with_parameters(module, parameters)
     copy.num_experts = len(numbers)
     if getattr(module, "has_post_expert_norm", False):  # its weights are whole
-        norm = with_parameters(module, parameters)._apply_post_expert_norm
-        copy._apply_post_expert_norm = lambda rows, indices: norm(rows, numbers[indices])
+        other: Any = with_parameters(module, parameters)
+        copy._apply_post_expert_norm = lambda rows, indices: other._apply_post_expert_norm(rows, numbers[indices])
     return copy

@@ -178,8 +178,8 @@ def _zeros_for(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         left, right = args[PRODUCTS[op.name] :][:2]
         return left.new_zeros((*left.shape[:-1], right.shape[-1]))
     if op.name == "_grouped_mm":  # its meta kernel refuses a weight's zero strides too
-        left, right, offsets = (*args, None)[:3]
-        groups = offsets.shape if left.ndim == right.ndim == 2 else left.shape[:-2] if right.ndim == 3 else ()
+        left, right = args[:2]
+        groups = args[2].shape if left.ndim == right.ndim == 2 else left.shape[:-2] if right.ndim == 3 else ()
         return left.new_zeros((*groups, left.shape[-2], right.shape[-1]))
     meta_args, meta_kwargs = tree_map(
         lambda each: each.to("meta") if isinstance(each, Tensor) else each, (args, kwargs)
