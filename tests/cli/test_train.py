@@ -146,7 +146,7 @@ def test_pretrained_distilgpt2_trains_as_in_plain_pytorch(shardwise, data):
         (("train", "./no/such/model"), "no model folder"),
         (("train", "."), "no config.json"),
         (("train", "--mesh", "dp:2"), "Cannot read the mesh"),
-        (("train", "--mesh", "ep=2"), "unknown axis 'ep'"),
+        (("train", "--mesh", "xp=2"), "unknown axis 'xp'"),
         (("train", "--mesh", "pp=2", "--schedule", "fast"), "1f1b"),
         (("train", "--steps", "0"), "--steps"),
         (("train", "--device", "cuda"), "--device cpu"),
