@@ -10,11 +10,19 @@ from shardwise import collectives
 from shardwise.runtime.world import current
 from tests.collectives.properties import check_all
 from tests.cuda import stand_in
+from tests.runtime.processes import python
 from tests.transport.ranks import failure
 from tests.transport.test_started import start_everything
 
 three_gpus = pytest.mark.skipif(torch.cuda.device_count() < 3, reason="needs three GPUs")
 on_stand_in = pytest.mark.skipif(stand_in.GPUS < 3, reason="looks into the stand-in for NCCL")
+
+
+@pytest.fixture
+def one_gpu(monkeypatch):
+    """For the processes that a test starts."""
+    monkeypatch.setenv("STAND_IN_GPUS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
 
 
 def pass_messages(rank, both_first=False):
@@ -62,10 +70,8 @@ def share_a_gpu(rank):
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
-def test_ranks_that_share_a_gpu_go_through_the_host_and_say_so_once(transport, capfd, monkeypatch):
+def test_ranks_that_share_a_gpu_go_through_the_host_and_say_so_once(transport, one_gpu, capfd, monkeypatch):
     monkeypatch.setenv("SHARDWISE_TRANSPORT", transport)
-    monkeypatch.setenv("STAND_IN_GPUS", "1")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
     assert sw.launch(share_a_gpu, ranks=3) == [({transport}, False)] * 3
     assert capfd.readouterr().err.count("ranks share a GPU") == 1
 
@@ -121,6 +127,9 @@ def test_a_deadlock_in_backward_is_named():
         assert text.startswith("deadlock: ranks 0, 1") and text.count("test_transport.py:") == 2
 
 
-def test_the_cpu_can_be_chosen(monkeypatch):
-    monkeypatch.setenv("SHARDWISE_DEVICE", "cpu")
-    assert sw.launch(lambda rank: sw.make_mesh(dp=2).device_type) == ["cpu", "cpu"]
+@pytest.mark.parametrize(("device", "notices"), [("auto", 1), ("cpu", 0)])
+def test_the_first_command_works_with_one_gpu(device, notices, one_gpu):
+    options = "--steps", 1, "--seq-len", 8, "--dtype", "float32", "--device", device
+    code, output, errors = python("-m", "shardwise", "train", *options)
+    assert code == 0 and "The losses match" in output, errors
+    assert errors.count("ranks share a GPU") == notices
