@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 import shardwise as sw
 
@@ -62,7 +62,10 @@ class Case:
         tracked = [each for each in outputs if getattr(each, "requires_grad", False)]
         if tracked:
             sum((each * _weights(each, seed)).sum().real for seed, each in enumerate(tracked)).backward()
-        grads = [torch.zeros(each.shape, dtype=each.dtype) if each.grad is None else each.grad for each in leaves]
+        grads = [
+            torch.zeros(each.shape, dtype=each.dtype, device=each.device) if each.grad is None else each.grad
+            for each in leaves
+        ]
         return outputs, afterwards, [_whole(grad) for grad in grads]
 
     def _call(self, operands, place):
@@ -100,7 +103,7 @@ def _whole(value):
 
 
 def _weights(like, seed):
-    return torch.randn(like.shape, dtype=like.dtype, generator=torch.Generator().manual_seed(seed))
+    return torch.randn(like.shape, dtype=like.dtype, generator=torch.Generator().manual_seed(seed)).to(like.device)
 
 
 def _can_be_cut(sample):
@@ -109,7 +112,7 @@ def _can_be_cut(sample):
     return dense and any(each.ndim for each in tensors) and not sample.kwargs.get("dropout_p")
 
 
-def cases_of(op, samples, variants=STANDARD, seed=0, dtypes=DTYPES):
+def cases_of(op, samples, variants=STANDARD, seed=0, dtypes=DTYPES, device="cpu"):
     """Pairs of a case and its one-device outcome, for at most `samples` of the op's samples."""
     dtype = next((each for each in dtypes if op.supports_dtype(each, "cpu")), None)
     if dtype is None:
@@ -118,7 +121,9 @@ def cases_of(op, samples, variants=STANDARD, seed=0, dtypes=DTYPES):
     usable = [pair for pair in enumerate(op.sample_inputs("cpu", dtype, set_seed=False)) if _can_be_cut(pair[1])]
     functions = {"method": op.method_variant, "in place": op.inplace_variant, "out": op.op if op.supports_out else None}
     for index, sample in random.Random(seed).sample(usable, min(samples, len(usable))):
-        arguments = ((sample.input, *sample.args), sample.kwargs)
+        arguments = tree_map_only(
+            torch.Tensor, lambda each: each.to(device), ((sample.input, *sample.args), sample.kwargs)
+        )
         for variant in variants:
             function = functions.get(variant, op.op)
             case = Case(function, arguments, variant, f"{name_of(op)} sample {index} {variant} seed {seed}")
@@ -196,7 +201,9 @@ def simulated(case, expected, shape):
     """The verdict on shardwise, and the reason, with a simulated mesh of `shape`."""
 
     def on_rank(rank):
-        return case.outcome(_placer(case, sw.DeviceMesh("cpu", torch.arange(math.prod(shape)).view(shape))))
+        return case.outcome(
+            _placer(case, sw.DeviceMesh(case.tensors[0].device.type, torch.arange(math.prod(shape)).view(shape)))
+        )
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -54,7 +54,7 @@ def work(rank, make_judge, ops, variants, options, store, pipe):
     judge = make_judge(rank, store)
     dtypes = [getattr(torch, options.dtype)] if options.dtype else op_cases.DTYPES
     for op in ops:
-        cases = op_cases.cases_of(op, options.samples, variants, options.seed, dtypes)
+        cases = op_cases.cases_of(op, options.samples, variants, options.seed, dtypes, options.device)
         result = op_cases.worst([judge(case, expected) for case, expected in cases])
         if rank == 0:
             pipe.send(result)
@@ -110,6 +110,7 @@ def main():
     options.add_argument("--samples", type=int, default=3, help="the most samples of each op")
     options.add_argument("--share", type=float, default=1, help="sweep only this share of the ops, chosen by the seed")
     options.add_argument("--dtype", help="use this dtype, such as int64, in place of the most precise one")
+    options.add_argument("--device", default="cpu", help="where the operands lie")
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--timeout", type=float, default=60, help="seconds after which an op counts as hanging")
     options.add_argument("--parts", default="standard,variants,dtensor", help="which of the three sweeps to run")

@@ -12,6 +12,7 @@ without_interception = torch._C.DisableTorchFunctionSubclass
 set_data = vars(torch._C.TensorBase)["data"].__set__
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+assert_on_device = torch._assert_async
 bump_versions = torch._C._increment_version
 current_backward = torch._C._current_graph_task_id
 OpOverload = torch._ops.OpOverload
@@ -52,6 +53,13 @@ def unversioned_alias(tensor: Tensor) -> Tensor:
     """`tensor.data`. Writes through it bypass the version counter, so `version` stops trusting the storage."""
     distrust_version(tensor)
     return tensor.data
+
+
+def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiplies in place by a 0-dim tensor. For each dtype that is a few kernels, however many tensors there are."""
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        own = factor.to(torch.promote_types(dtype.to_real(), torch.float32))
+        torch._foreach_mul_([tensor for tensor in tensors if tensor.dtype == dtype], own)
 
 
 def after_backward(callback: Callable[[], Any]) -> None:

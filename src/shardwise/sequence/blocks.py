@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._torch.attention import fused_cpu_attention, fused_cpu_attention_backward
+from shardwise._torch.attention import Kernel, kernel_for
 from shardwise.tensor.local_attention import Shards, by_groups, scores_of, stacked
 from shardwise.tensor.rules.reduction import wide
 
@@ -44,15 +44,15 @@ class Softmax(NamedTuple):
         return Softmax(self.values.div_(total), _finite(self.peak), total)
 
 
-def is_fused(block: Shards) -> bool:
-    query, mask = block.query, block.mask
-    fits = query.is_cpu and query.ndim == 4 and query.shape[-1] == block.value.shape[-1] and query.stride(-1) == 1
-    return fits and block.dropout is None and (mask is None or mask.dtype == torch.bool)
+def fused_kernel(block: Shards) -> Kernel | None:
+    if block.dropout is not None or (block.mask is not None and block.mask.dtype != torch.bool):
+        return None
+    return kernel_for(block.query, block.key, block.value, block.mask is not None, block.causal)
 
 
 def forward(block: Shards) -> Softmax:
-    if is_fused(block):
-        output, peak = fused_cpu_attention(*block[:3], 0.0, block.causal, attn_mask=_additive(block), scale=block.scale)
+    if kernel := fused_kernel(block):
+        output, peak = kernel.forward(*block[:3], _additive(block), block.causal, block.scale)
         if block.mask is not None:  # the kernel gives 0 for a row that sees nothing
             peak = peak.masked_fill(~block.mask.any(-1), -math.inf)
         return Softmax(output, peak.unsqueeze(-1), peak.new_ones(()))
@@ -68,10 +68,10 @@ def forward(block: Shards) -> Softmax:
 
 def backward(block: Shards, result: Softmax, grad: Tensor) -> tuple[Tensor, ...]:
     """The block's part of the gradients of the queries, the keys, the values and, under a float mask, the scores."""
-    if is_fused(block):
+    if kernel := fused_kernel(block):
         log_total = (result.peak + result.total.log()).squeeze(-1)
-        operands = (grad.contiguous(), *block[:3], result.values, log_total)
-        return fused_cpu_attention_backward(*operands, 0.0, block.causal, attn_mask=_additive(block), scale=block.scale)
+        operands = (*block[:3], _additive(block), result.values, log_total)
+        return kernel.backward(grad, *operands, causal=block.causal, scale=block.scale)
     query, key, value, grad = (each.to(wide(each.dtype)) for each in (*block[:3], grad))
     weights = scores_of(query, key, block.mask, block.scale).sub_(result.peak).exp_().div_(result.total)
     kept = weights if block.dropout is None else weights * block.dropout.factors(weights)

@@ -17,9 +17,10 @@ from shardwise.sequence.blocks import Softmax
 from shardwise.tensor.local_attention import Shards, with_causality
 from shardwise.tensor.sharding import Spans
 
-# The most tokens along each side of a block. The fused kernel stores no scores, only a block of the mask.
+# The most tokens along each side of a block. A fused kernel stores no scores, only a block of the mask.
 _TILE = 512
 _FUSED_TILE = 2048
+_GPU_TILES = 4  # times as long, since a GPU would otherwise wait for its launches
 
 
 class _Run(NamedTuple):
@@ -100,7 +101,8 @@ def _passed_on(held: Tensor, ring: Ring, owner: int, name: str) -> Tensor:
 
 def _blocks(share: Shards, ring: Ring, owner: int) -> Iterator[tuple[_Run, _Run, Shards]]:
     """The blocks of scores between this rank's queries and `owner`'s keys, but for those that are wholly hidden."""
-    tile = _FUSED_TILE if blocks.is_fused(share) else _TILE
+    tile = _FUSED_TILE if blocks.fused_kernel(share._replace(causal=False)) else _TILE
+    tile *= _GPU_TILES if share.query.is_cuda and share.mask is None else 1
     for rows in _tiles(ring.queries, tile):
         for columns in _tiles(ring.keys[owner], tile):
             if share.causal and columns.whole.start >= rows.whole.stop:
@@ -110,11 +112,13 @@ def _blocks(share: Shards, ring: Ring, owner: int) -> Iterator[tuple[_Run, _Run,
             mask = None if share.mask is None else _mask_block(share.mask, rows, columns)
             lead = rows.whole.start - columns.whole.start
             causal = share.causal and columns.whole.stop - 1 > rows.whole.start
-            if causal and (lead or mask is not None or not blocks.is_fused(share)):
-                mask, causal = with_causality(mask, query.shape[-2], key.shape[-2], lead, query.device), False
-            if mask is None or mask.dtype != torch.bool or mask.any():
-                dropout = share.dropout and share.dropout.of_tokens(rows.whole, columns.whole)
-                yield rows, columns, Shards(query, key, value, mask, causal, share.scale, dropout)
+            dropout = share.dropout and share.dropout.of_tokens(rows.whole, columns.whole)
+            block = Shards(query, key, value, mask, causal, share.scale, dropout)
+            if causal and (lead or mask is not None or not blocks.fused_kernel(block)):
+                mask = with_causality(mask, query.shape[-2], key.shape[-2], lead, query.device)
+                block = block._replace(mask=mask, causal=False)
+            if mask is None or mask.dtype != torch.bool or not mask.is_cpu or mask.any():  # asking would stall a GPU
+                yield rows, columns, block
 
 
 def _tiles(spans: Spans, most: int) -> Iterator[_Run]:

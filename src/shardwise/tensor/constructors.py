@@ -96,6 +96,8 @@ def from_local(
     device_mesh = given_or_entered(device_mesh)
     given = checked(device_mesh, placements)
     placements = as_sums(given)
+    if local.device.type not in (device_mesh.device_type, "meta"):
+        local = local.to(device_mesh.device_type)
     origin = getattr(local, OUTSIDE_SHARD_OF, None)
     if origin is not None and device_mesh._coordinate is None:
         return wrap(origin._local, to_layout(device_mesh, origin.shape, placements))

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from shardwise.tensor.redistribute import connected
 from shardwise.tensor.rng import keep_mask_at
+from shardwise.tensor.uploads import uploaded
 
 
 class Dropout(NamedTuple):
@@ -50,7 +51,8 @@ class Shards(NamedTuple):
         in_equal_groups = list(key_heads) == [head for head in used for _ in range(len(key_heads) // len(used))]
         if in_equal_groups and len(used) == self.key.shape[-3]:
             return self
-        index = torch.tensor(used if in_equal_groups else key_heads, dtype=torch.long, device=self.key.device)
+        index = torch.tensor(used if in_equal_groups else key_heads, dtype=torch.long, device="cpu")
+        index = uploaded(index, self.key.device)
         return self._replace(key=self.key.index_select(-3, index), value=self.value.index_select(-3, index))
 
     def zeros(self) -> Tensor:

@@ -10,6 +10,7 @@ from shardwise.collectives.operands import dense
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.redistribute_plan import Exchange, Once, Part, Side, Sum, Take, plan_move
+from shardwise.tensor.uploads import uploaded_index
 
 Tensors = Sequence[Tensor]
 
@@ -20,7 +21,7 @@ def move(shard: Tensor, source: Layout, target: Layout) -> Tensor:
         return shard
     for step in plan_move(source, target):
         if isinstance(step, Take):
-            shard = shard[step.where]
+            shard = shard[uploaded_index(step.where, shard.device)]
         elif isinstance(step, Sum):
             shard = combine(shard, source.mesh, step.axes)
         elif isinstance(step, Once):
@@ -58,7 +59,7 @@ def combine(shard: Tensor, mesh: DeviceMesh, axes: tuple[int, ...], op: str = "s
 
 def keep_if(shard: Tensor, keep: bool) -> Tensor:
     """`shard` or zeros, with the same graph either way, so that backward makes the same calls on every rank."""
-    return torch.where(torch.tensor(keep, device=shard.device), shard, shard.new_zeros(()))
+    return torch.where(shard.new_full((), keep, dtype=torch.bool), shard, shard.new_zeros(()))
 
 
 def connected(result: Tensor, inputs: Sequence[Any]) -> Tensor:
@@ -130,7 +131,7 @@ def _exchange(shards: Tensors, steps: Sequence[Exchange], device: torch.device, 
         sent = received = like.new_empty(sum(sends))
         for place, part, share in _shares(sent, sources, own):
             if share is not None:
-                share.copy_(shards[place][part.where])
+                share.copy_(shards[place][uploaded_index(part.where, first.device)])
     if group is not None:
         direct = targets[0].direct and not fused and not results[0].is_meta
         received = results[0].view(-1) if direct else like.new_empty(sum(receives))
@@ -143,11 +144,13 @@ def _exchange(shards: Tensors, steps: Sequence[Exchange], device: torch.device, 
         if direct:
             return results
     for place, part, share in _shares(received, targets, own):
-        share = shards[place][sources[place].parts[own].where] if share is None else share
+        if share is None:
+            share = shards[place][uploaded_index(sources[place].parts[own].where, first.device)]
+        where = uploaded_index(part.where, device)
         if targets[place].exact:
-            results[place][part.where] = share
+            results[place][where] = share
         else:  # the parts may overlap, and the result began as zeros
-            results[place][part.where] += share
+            results[place][where] += share
     return results
 
 

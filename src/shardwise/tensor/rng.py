@@ -5,9 +5,10 @@ Keys come from torch's generator or from a `scope`, which also places a microbat
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import math
 import struct
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from shardwise.mesh import DeviceMesh
 from shardwise.runtime.world import current
 from shardwise.tensor.layout import Layout, contiguous_strides
 from shardwise.tensor.sharding import blocks_of
+from shardwise.tensor.uploads import uploaded
 
 try:
     _core: Any = importlib.import_module("shardwise.tensor._random")
@@ -75,6 +77,9 @@ class _Runs(NamedTuple):
     starts: Tensor
     length: int
 
+    def to(self, device: torch.device) -> "_Runs":
+        return self if device.type in ("cpu", "meta") else _Runs(uploaded(self.starts, device), self.length)
+
 
 def batch_positions(layout: Layout) -> tuple[list[int], list[Tensor | None]]:
     """The shape in which elements are counted, and this rank's places along each dim (None for all of them)."""
@@ -124,13 +129,13 @@ def _runs_at(shape: Sequence[int], positions: Sequence[Tensor | None]) -> _Runs:
 
 
 @functools.lru_cache(64)
-def _cached_runs(layout: Layout, samples: tuple[int, ...] | None, total: int) -> _Runs:
-    return _runs_at(*_positions(layout, samples, total))
+def _cached_runs(layout: Layout, device: torch.device, samples: tuple[int, ...] | None, total: int) -> _Runs:
+    return _runs_at(*_positions(layout, samples, total)).to(device)
 
 
-def _runs_of(layout: Layout) -> _Runs:
+def _runs_of(layout: Layout, device: torch.device) -> _Runs:
     active = scope_of(layout.mesh)
-    return _cached_runs(layout, *(active[1:] if active else (None, 0)))
+    return _cached_runs(layout, torch.device(device), *(active[1:] if active else (None, 0)))
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -146,7 +151,7 @@ def _bits(key: int, runs: _Runs, begin: int, count: int, device: torch.device) -
         _core.fill(bits.data_ptr(), runs.starts.data_ptr(), runs.length, begin, count, key, 0, 0)
         return bits.long()
     places = torch.arange(begin, begin + count, device=device)
-    index = runs.starts.to(device)[places // runs.length] + places % runs.length
+    index = runs.starts[places // runs.length] + places % runs.length
     salt = ((key >> 32 & _LOW) + (index >> 32) * 0x61C88647) & _LOW
     return _mix(_mix((index + (key & _LOW)) & _LOW) ^ salt)
 
@@ -162,7 +167,7 @@ def sampled(
     key: int, layout: Layout, dtype: torch.dtype, device: torch.device, shaping: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """A shard of `shaping(u)`, where u is uniform in float64, strictly between 0 and 1."""
-    runs = _runs_of(layout)
+    runs = _runs_of(layout, device)
 
     def block(begin: int, count: int) -> Tensor:
         high, low = (_bits(each, runs, begin, count, device) for each in (key, second_key(key)))
@@ -178,7 +183,62 @@ def second_key(key: int) -> int:
 
 def keep_mask(key: int, layout: Layout, p: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A shard of dropout's factors: 0 with probability `p`, and otherwise 1 / (1 - p)."""
-    return _mask(key, _runs_of(layout), layout.local_shape, p, dtype, device)
+    return _mask(key, _runs_of(layout, device), layout.local_shape, p, dtype, device)
+
+
+def fuses_dropout(shard: Tensor, p: float) -> bool:
+    """Whether `dropped` takes this shard. All ranks find the same."""
+    return _gpu_kernel(shard.device, shard.dtype, p) is not None
+
+
+def dropped(key: int, layout: Layout, p: float, shard: Tensor) -> Tensor:
+    """`shard * keep_mask(...)` in one kernel. Backward is another, which makes the mask anew."""
+    return _Dropout.apply(shard, (key, _runs_of(layout, shard.device), p))
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, draw: tuple[int, _Runs, float]) -> Tensor:
+        ctx.draw, shard = draw, shard.contiguous()
+        return _launch(shard, torch.empty_like(shard), *draw)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Dropout.apply(grad, ctx.draw), None
+
+
+def _launch(shard: Tensor | None, out: Tensor, key: int, runs: _Runs, p: float) -> Tensor:
+    kernel: Any = _gpu_kernel(out.device, out.dtype, p)
+    return kernel(shard, out, runs.starts, runs.length, key, _threshold(p), _kept_factor(p, out.dtype))
+
+
+def _threshold(p: float) -> int:
+    return round(p * (1 << 32))
+
+
+@functools.lru_cache(64)
+def _kept_factor(p: float, dtype: torch.dtype) -> float:
+    return torch.tensor(1 / (1 - p), dtype=dtype, device="cpu").item()
+
+
+def _gpu_kernel(device: torch.device, dtype: torch.dtype, p: float) -> Callable[..., Tensor] | None:
+    fits = device.type == "cuda" and dtype.is_floating_point and dtype.itemsize > 1 and _threshold(p) <= _LOW
+    return _triton_kernel(device) if fits else None
+
+
+@functools.cache
+def _triton_kernel(device: torch.device) -> Callable[..., Tensor] | None:
+    """Triton comes with PyTorch's CUDA builds for Linux, but it runs only beside a C compiler, and not on old GPUs."""
+    if importlib.util.find_spec("triton") is None:
+        return None
+    try:
+        from shardwise.tensor.dropout_kernel import dropped
+
+        dropped(None, torch.empty(1, device=device), torch.zeros(1, dtype=torch.long, device=device), 1, 0, 0, 1.0)
+    except Exception as error:
+        warnings.warn(f"Dropout gives the same values but is slower, since Triton cannot run: {error}", stacklevel=1)
+        return None
+    return dropped
 
 
 def keep_mask_at(
@@ -191,11 +251,11 @@ def keep_mask_at(
 ) -> Tensor:
     """Dropout's factors for the block at `positions` (as `batch_positions` gives them) of a tensor of `shape`."""
     local_shape = [length if places is None else len(places) for length, places in zip(shape, positions, strict=True)]
-    return _mask(key, _runs_at(shape, positions), local_shape, p, dtype, device)
+    return _mask(key, _runs_at(shape, positions).to(torch.device(device)), local_shape, p, dtype, device)
 
 
 def _mask(key: int, runs: _Runs, shape: Sequence[int], p: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    below, device = round(p * (1 << 32)), torch.device(device)
+    below, device = _threshold(p), torch.device(device)
     if below > _LOW:
         return torch.zeros(shape, dtype=dtype, device=device)
     if _core is not None and device.type == "cpu" and dtype.itemsize <= 4:
@@ -205,4 +265,6 @@ def _mask(key: int, runs: _Runs, shape: Sequence[int], p: float, dtype: torch.dt
         )
         return mask.to(dtype)
     mask = torch.empty(shape, dtype=dtype, device=device)
+    if _gpu_kernel(device, dtype, p) is not None:
+        return _launch(None, mask, key, runs, p)
     return _by_blocks(mask, lambda begin, count: _bits(key, runs, begin, count, device) >= below).mul_(1 / (1 - p))

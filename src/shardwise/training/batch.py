@@ -18,6 +18,7 @@ from shardwise.tensor.gradients import enter
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.redistribute import move
 from shardwise.tensor.sharding import Factor, Sharding, even_sizes, is_simple, simple_sharding
+from shardwise.tensor.uploads import uploaded
 from shardwise.training.microbatching.axis import TimeMesh, on_mesh
 from shardwise.training.microbatching.replay import Recipe, attach
 from shardwise.training.state import State
@@ -215,7 +216,7 @@ class Batch:
         batch_dim = self._dims.get(path)
         seq_dim = self._seq_dims.get(path[0]) if leaf.ndim else None
         if batch_dim is None and seq_dim is None:
-            return leaf.to(self._state.device)
+            return uploaded(leaf, self._state.device)
         shardings: list[Sharding] = [()] * leaf.ndim
         if batch_dim is not None:
             shardings[batch_dim] = (Factor(self.size, self._batch_axes, self._shares),)
@@ -224,7 +225,7 @@ class Batch:
             shard = leaf._local
         else:
             given = Layout(self.mesh, leaf.shape)
-            shard = enter(leaf.to(self._state.device), given)
+            shard = enter(uploaded(leaf, self._state.device), given)
         if seq_dim is not None and not shardings[seq_dim]:
             shardings[seq_dim] = simple_sharding(leaf.shape[seq_dim], [self._names.index("sp")], self.mesh.shape)
         layout = Layout(self.mesh, leaf.shape, shardings)

@@ -11,6 +11,7 @@ from shardwise.collectives import all_gather_object
 from shardwise.errors import CollectiveError
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.batch import Batch
+from shardwise.training.checksums import checksums
 from shardwise.transport.group import Group
 from shardwise.trees import spell
 
@@ -25,7 +26,11 @@ def agreed_start(everyone: Group, batch: Batch, own: Start) -> Start:
     """The first rank's. It takes one small call, and another if the ranks' generators differ."""
     if everyone.size == 1:
         return own
-    sums = {spell("batch", path): _checksums(leaf) for path, leaf in batch.leaves.items()}
+    shards = {path: getattr(leaf, "_local", leaf) for path, leaf in batch.leaves.items() if isinstance(leaf, Tensor)}
+    if batch.local and batch.replicas.size == everyone.size:  # no two ranks need have the same
+        shards = {}
+    values = dict(zip(shards, checksums(list(shards.values())), strict=True))
+    sums = {spell("batch", path): _checksums(leaf, values.get(path)) for path, leaf in batch.leaves.items()}
     if batch.local:
         sums = {name: (0, shared) for name, (shared, _) in sums.items()}
     shared, mine = (_crc(sorted((name, pair[side]) for name, pair in sums.items())) for side in (0, 1))
@@ -57,14 +62,12 @@ def _explain(everyone: Group, sums: dict[str, tuple[int, int]], side: int, one: 
     )
 
 
-def _checksums(leaf: Any) -> tuple[int, int]:
+def _checksums(leaf: Any, of_values: int | None) -> tuple[int, int]:
     """Of what all ranks must share, and of what only the ranks with the same samples must."""
     if isinstance(leaf, DTensor):
-        return _crc((tuple(leaf.shape), leaf.dtype, leaf._layout.shardings)), _checksums(leaf._local)[0]
+        return _crc((tuple(leaf.shape), leaf.dtype, leaf._layout.shardings)), _checksums(leaf._local, of_values)[0]
     if isinstance(leaf, Tensor):
-        values = leaf.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
-        data = values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy().data if values.numel() else b""
-        return zlib.crc32(data, _crc((tuple(leaf.shape), leaf.dtype))), 0
+        return _crc((tuple(leaf.shape), leaf.dtype, of_values)), 0
     if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
         return zlib.crc32(leaf.tobytes(), _crc(leaf.shape)), 0
     return _crc(leaf if isinstance(leaf, str | bytes | int | float) else type(leaf).__name__), 0

@@ -20,7 +20,9 @@ from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.gradients import enter
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.placements import Replicate, Shard
+from shardwise.tensor.uploads import uploaded
 from shardwise.training import mixed_precision
+from shardwise.training.checksums import checksums
 from shardwise.training.fsdp.prefetch import in_backward
 from shardwise.training.plan import ParallelPlan
 from shardwise.training.rng import drawing_alike
@@ -86,6 +88,9 @@ def _call(
     kwargs: dict[str, Any],
 ) -> Any:
     tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    if state.device.type != "cpu" and (on_host := [each for each in tensors if type(each) is Tensor and each.is_cpu]):
+        on_device = functools.partial(_call, state, dtype, module, forward)
+        return _with_copies(on_host, lambda tensor: uploaded(tensor, state.device), on_device, args, kwargs)
     state.busy = True
     try:
         with mixed_precision.autocast(state.device, dtype):
@@ -103,36 +108,47 @@ def _call(
 def _shared(
     state: State, tensors: list[Tensor], forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Lists and other containers are passed as they are, since the part may fill them."""
     mesh, rows = state.compute_mesh, next((each.shape[:1] for each in tensors if each.ndim), None)
     placements = [Shard(0) if name in BATCH_AXES else Replicate() for name in mesh.mesh_dim_names or ()]
-    sharded: dict[int, Any] = {}
-    tracks = torch.is_grad_enabled()
-    for tensor in tensors:
-        if tensor.shape[:1] == rows and tensor.layout == torch.strided:
-            whole = Layout(mesh, tensor.shape)
-            with torch.inference_mode(False), torch.set_grad_enabled(tracks):  # so that it has a version
-                given = wrap(enter(tensor.to(state.device).contiguous(), whole), whole)
-                sharded[id(tensor)] = given.redistribute(mesh, placements).clone()
-    versions = {key: write_count(each._local) for key, each in sharded.items()}
+
+    def sharded(tensor: Tensor) -> Tensor:
+        whole = Layout(mesh, tensor.shape)
+        return wrap(enter(tensor.to(state.device).contiguous(), whole), whole).redistribute(mesh, placements).clone()
+
+    chosen = [each for each in tensors if each.shape[:1] == rows and each.layout == torch.strided]
     with drawing_alike(state.compute, state.device):
-        output = forward(
-            *(sharded.get(id(each), each) for each in args),
-            **{name: sharded.get(id(each), each) for name, each in kwargs.items()},
-        )
+        return _with_copies(chosen, sharded, lambda args, kwargs: forward(*args, **kwargs), args, kwargs)
+
+
+def _with_copies(
+    tensors: list[Tensor],
+    copied: Callable[[Tensor], Any],
+    call: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """`call(args, kwargs)` with copies in the place of `tensors`, which take over what it writes to those.
+
+    Lists and other containers are passed as they are, since the part may fill them.
+    """
+    tracks = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(tracks):  # so that they have versions
+        copies = {id(tensor): copied(tensor) for tensor in tensors}
+    versions = {key: write_count(getattr(each, "_local", each)) for key, each in copies.items()}
+    output = call(
+        tuple(copies.get(id(each), each) for each in args),
+        {name: copies.get(id(each), each) for name, each in kwargs.items()},
+    )
     for tensor in tensors:
-        if id(tensor) in sharded and write_count(sharded[id(tensor)]._local) != versions[id(tensor)]:
-            tensor.copy_(sharded[id(tensor)].full_tensor())
+        twin = copies[id(tensor)]
+        if write_count(getattr(twin, "_local", twin)) != versions[id(tensor)]:
+            tensor.copy_(twin.full_tensor() if isinstance(twin, DTensor) else twin)
     return output
 
 
 def _are_alike(state: State, module: nn.Module, tensors: list[Tensor]) -> bool:
     """Whether all ranks passed the same. Replicas may each work on their own inputs, if nothing is to be learned."""
-    checksum = 0
-    for tensor in tensors:
-        values = tensor.detach().cpu().to_dense().resolve_conj().flatten().clone(memory_format=torch.contiguous_format)
-        checksum = zlib.crc32(repr(tensor.shape).encode(), checksum)
-        checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum) if len(values) else checksum
+    checksum = zlib.crc32(repr(([tensor.shape for tensor in tensors], checksums(tensors))).encode())
     if len(set(state.compute.exchange(checksum.to_bytes(4, "little"), "compare_inputs", type(module).__name__))) == 1:
         return True
     learns = torch.is_grad_enabled() and any(each.requires_grad for each in (*tensors, *module.parameters()))

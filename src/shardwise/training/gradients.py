@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise import collectives
+from shardwise._torch.tensors import scale_all
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.grad_reduction import as_one_backward
 from shardwise.tensor.layout import Layout
@@ -32,7 +33,9 @@ def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0, error_
             shards.append(gradient)
             if info.holders[0] == state.pipeline.index and state.compute.index == 0:
                 counted.append(gradient)
-    total = torch.nn.utils.get_total_norm(counted, norm_type).to(state.device, torch.float64)
+    total = torch.zeros((), dtype=torch.float64, device=state.device)
+    if counted:
+        total.copy_(torch.nn.utils.get_total_norm(counted, norm_type))
     if math.isinf(norm_type):
         state.everyone.all_reduce([total], [total], "max")
     else:
@@ -40,10 +43,9 @@ def clip_grad_norm(state: State, max_norm: float, norm_type: float = 2.0, error_
         total.pow_(1 / norm_type)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"The gradients' norm is non-finite ({total.item()}), so they cannot be clipped.")
-    factor = max_norm / (total.item() + 1e-6)  # as in torch.nn.utils.clip_grad_norm_
-    if not factor >= 1:
-        for shard in shards:
-            shard.mul_(factor)
+    factor = (max_norm / (total + 1e-6)).clamp_(max=1)  # as in torch.nn.utils.clip_grad_norm_
+    if not (factor.is_cpu and factor == 1):  # asking would stall a GPU
+        scale_all(shards, factor)
     wide = any(info.is_parameter and info.dtype == torch.float64 for info in state.infos)
     return total if wide else total.float()
 

@@ -89,7 +89,8 @@ class Report:
     astray: str | None = None
     missing: set[tuple[int, Any]] = field(default_factory=set)  # stages, each with a source
     pending: str | None = None  # where a total was needed too early
-    losses: dict[Any, tuple[float, torch.dtype]] = field(default_factory=dict)  # of the last stage, already weighted
+    # Of the last stage, already weighted. On a GPU the number stays there, as a float64 tensor.
+    losses: dict[Any, tuple[Any, torch.dtype]] = field(default_factory=dict)
     host_state: bytes | None = None  # after the last forward
     changes: dict[int, Any] = field(default_factory=dict)  # to modules, by stage
 
@@ -253,7 +254,7 @@ class Passes:
             return value
 
         changes: Changes = {}
-        ended = modules.changes()
+        ended = modules.changes(exact_in=lambda _: is_last)
         if self._task.trains and not self._recomputes:
             self._ends[stage, microbatch] = [ended, ended]
         for slot, value in ended.items():
@@ -318,7 +319,8 @@ class Passes:
         if is_last or task.weights is not None:
             for name, value in loss.values.items():
                 # Without any weight, the loss is one of the empty means, which is NaN unless the model guards it.
-                term = value.item() * (share or 1) if share or (not total and not report.losses) else 0.0
+                number = value.item() if value.is_cpu else value.detach().reshape(()).double()
+                term = number * (share or 1) if share or (not total and not report.losses) else 0.0
                 report.losses[name] = report.losses.get(name, (0.0,))[0] + term, value.dtype
         if not task.trains or not (share or task.batch.local):
             return []

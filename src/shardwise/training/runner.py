@@ -96,7 +96,7 @@ class Runner:
         self._parts.randomness.end_step(any(each.drew for each in extras))
         for warning in (each.warning for each in extras):
             self._warn(warning)
-        return passes, self._loss_of(reports)
+        return passes, self._loss_of(task, passes.report, reports)
 
     def _train(self, task: Task) -> tuple[Passes, list[Report], list["_Extra"]]:
         held = self._state.parameters()
@@ -195,9 +195,11 @@ class Runner:
         if len(peers) == 1:
             return passes, [report], [extra]
         changes = {} if report.halted or report.pending else report.changes
+        on_gpu = state.device.type != "cpu"
         sent = dataclasses.replace(
             report,
             error=report.error and _portable(report.error, state.mesh._world.rank),
+            losses={name: (0.0 if on_gpu else value, dtype) for name, (value, dtype) in report.losses.items()},
             changes={stage: pack(self._shared(each, task)) for stage, each in changes.items() if each},
         )
         reports, extras = zip(*collectives.all_gather_object((sent, extra), group=peers), strict=True)
@@ -241,13 +243,19 @@ class Runner:
         if task.modules is not None:
             task.modules.reset()
 
-    def _loss_of(self, reports: list[Report]) -> Any:
-        found = [report.losses for report in reports if report.losses]
-        losses = {
-            name: torch.tensor(sum(each[name][0] for each in found), dtype=dtype, device=self._state.device)
-            for name, (_, dtype) in (found[0].items() if found else ())
-        }
-        return losses.get(None, losses)
+    def _loss_of(self, task: Task, own: Report, reports: list[Report]) -> Any:
+        """On a CPU the ranks' terms have come with their reports. On a GPU they are summed there, unread."""
+        found, device = [report.losses for report in reports if report.losses], self._state.device
+        if not found:
+            return {}
+        totals = torch.zeros(len(found[0]), dtype=torch.float64, device=device)
+        for losses in found if totals.is_cpu else filter(None, [own.losses]):
+            for total, name in zip(totals, found[0], strict=True):
+                total += losses[name][0]
+        if not totals.is_cpu and len(reports) > 1:
+            collectives.all_reduce(totals, group=self._peers(task), out=totals)
+        named = {name: totals[place].to(dtype, copy=True) for place, (name, (_, dtype)) in enumerate(found[0].items())}
+        return named.get(None, named)
 
     def _warn(self, message: str | None) -> None:
         if message and message not in self._warned:

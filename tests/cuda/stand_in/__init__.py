@@ -28,7 +28,8 @@ def install():
     assert "torch" not in sys.modules, "PyTorch looks for CUDA only once, so the stand-in must be loaded first."
     backend.library()
 
-    from tests.cuda.stand_in import devices, nccl
+    from tests.cuda.stand_in import devices, fused, nccl
 
     devices.install(GPUS)
+    fused.install()
     nccl.install()

@@ -15,13 +15,14 @@ SOURCE = Path(__file__).with_suffix(".cpp")
 
 def build():
     torch = Path(importlib.util.find_spec("torch").origin).resolve().parent
-    stamp = hashlib.sha256(SOURCE.read_bytes() + (torch / "version.py").read_bytes() + bytes(torch)).hexdigest()
+    inputs = (SOURCE, Path(__file__), torch / "version.py")
+    stamp = hashlib.sha256(b"".join([*map(Path.read_bytes, inputs), bytes(torch)])).hexdigest()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwise-tests")
     path = cache / f"cuda-stand-in-{stamp[:16]}.so"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            compiling = ["-std=c++20", "-shared", "-fPIC", f"-isystem{torch}/include"]
+            compiling = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-isystem{torch}/include"]
             linking = [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
             subprocess.run(["g++", SOURCE, *compiling, *linking, "-o", path.with_suffix(".partial")], check=True)
             path.with_suffix(".partial").rename(path)

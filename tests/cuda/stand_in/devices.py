@@ -26,6 +26,11 @@ def _properties(device=None):
     return SimpleNamespace(uuid=f"stand-in-{_library.current_index() if index is None else index}", major=9, minor=0)
 
 
+def _clone_storage(storage):
+    """A CPU build makes no storage on a GPU by itself, and `copy.deepcopy` needs one."""
+    return torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device).untyped_storage().copy_(storage)
+
+
 def install(gpus):
     replacements = {
         "_initialized": True,
@@ -55,4 +60,5 @@ def install(gpus):
         for module in (torch.cuda.random, torch.cuda.graphs):  # which have imported some by name
             if hasattr(module, name):
                 setattr(module, name, value)
+    torch.UntypedStorage.clone = _clone_storage
     torch.cuda.default_generators = tuple(torch.Generator(f"cuda:{index}") for index in range(gpus))

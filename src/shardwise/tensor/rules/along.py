@@ -15,6 +15,7 @@ from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.operands import finished
 from shardwise.tensor.redistribute import move
+from shardwise.tensor.rules.autocast import in_float32
 from shardwise.tensor.rules.labelled import holds_tensor, run_filled, through_copy
 from shardwise.tensor.rules.reduction import wide
 from shardwise.tensor.rules.slicing import wrapped_dim
@@ -93,7 +94,7 @@ def cumsum(func: Op, input: DTensor, dim: int, *, dtype: torch.dtype | None = No
         return wrap(func(input._local, dim, dtype=dtype), layout)
     if not is_simple(layout.shape[dim], layout.shardings[dim]):
         return along(func, input, dim, True, dim, dtype=dtype)
-    dtype = dtype or (input.dtype if input.is_floating_point() or input.is_complex() else torch.long)
+    dtype = dtype or (in_float32(input) if input.is_floating_point() or input.is_complex() else torch.long)
     shard = input._local.to(dtype).to(wide(dtype))
     (factor,) = layout.shardings[dim]
     ranks = len(factor.sizes)

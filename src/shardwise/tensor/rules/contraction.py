@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.fallback import fallback
+from shardwise.tensor.rules.autocast import in_low_precision
 from shardwise.tensor.rules.labelled import run_filled, through_copy
 from shardwise.tensor.solver import Dims, Labels, Shapes, equation, run
 
@@ -147,7 +148,8 @@ def inner(func: Op, input: Tensor, other: Tensor) -> Any:
 
 @rule("linalg.vecdot")
 def vecdot(func: Op, x: Tensor, y: Tensor, *, dim: int = -1) -> Any:
-    return (x.conj() * y).sum(dim)
+    products = x.to(in_low_precision(x)).conj() * y.to(in_low_precision(y))
+    return products.sum(dim, dtype=products.dtype)
 
 
 @rule("torch.bilinear")

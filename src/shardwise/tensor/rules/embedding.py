@@ -47,7 +47,7 @@ def embedding(
     check_range(ids, layout.shape[0])
     places, held = held_places(ids, layout, 0)
     if padding_idx is not None:
-        place, here = held_places(torch.tensor(padding_idx % layout.shape[0]), layout, 0)
+        place, here = held_places(torch.tensor(padding_idx % layout.shape[0], device="cpu"), layout, 0)
         padding_idx = int(place) if here else None
     rows = func(places, filled(table, [0]), padding_idx)
     return plan.result(rows.masked_fill(~held.unsqueeze(-1), 0), (table,))

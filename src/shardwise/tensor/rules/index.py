@@ -14,12 +14,14 @@ from shardwise._torch.pytree import tree_map
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
-from shardwise.tensor.layout import CACHE_SIZE
+from shardwise.tensor.layout import CACHE_SIZE, Layout
+from shardwise.tensor.operands import moved, shard_of
 from shardwise.tensor.rules.lookup import sums_picks
 from shardwise.tensor.rules.masks import check_mask, masked, put_masked
 from shardwise.tensor.rules.scatter import without_leading_ones
 from shardwise.tensor.rules.slicing import WHOLE, Entry, basic_index
 from shardwise.tensor.solver import Labels, Shapes, solve
+from shardwise.tensor.watching import active_watch
 
 Indices = dict[int, Tensor]
 """The tensors of an index, by the first dim that each applies to once the basic entries have been applied."""
@@ -117,6 +119,9 @@ def _as_positions(input: Tensor, tensors: Indices) -> Indices:
 
 @rule("T.__getitem__")
 def getitem(func: Op, input: Tensor, index: Any) -> Any:
+    is_mask_on_gpu = type(input) is DTensor and input._local.dtype is torch.bool and input._local.is_cuda
+    if is_mask_on_gpu and (result := _from_whole_mask(input, index)) is not None:  # type: ignore[arg-type]
+        return result
     parts = parsed(index, input.ndim)
     if parts is None:
         return fallback(func, input, index)
@@ -161,8 +166,32 @@ def _counts_along(positions: Tensor, length: int, others: Sequence[Tensor]) -> i
     values = positions._local if isinstance(positions, DTensor) else positions
     if values.numel() != length or not torch.equal(values.flatten().long(), torch.arange(length, device=values.device)):
         return None
+    return _runs_along(values, length, others)
+
+
+def _runs_along(values: Tensor, length: int, others: Sequence[Tensor]) -> int | None:
     joint = torch.broadcast_shapes(*(each.shape for each in others))
     return next((dim for dim in range(-values.ndim, 0) if values.shape[dim] == length == joint[dim]), None)
+
+
+def _from_whole_mask(mask: DTensor, index: Any) -> Any:
+    """`mask[rows, columns]` on a GPU, where asking whether `rows` is an arange would stall it.
+
+    A mask is small, so it is gathered, and `rows` takes over its sharding. That is right whatever `rows` holds.
+    """
+    layout = mask._layout
+    if len(layout.shape) != 2 or not layout.shardings[0] or type(index) is not tuple or len(index) != 2:
+        return None
+    if not all(type(each) is Tensor and each.is_cuda and each.dtype == torch.long for each in index):
+        return None
+    rows, columns = index
+    along = _runs_along(rows, len(mask), index) if rows.numel() == len(mask) else None
+    source = mask if layout.mesh._time is None else active_watch().known(mask)
+    if along is None or source is None:
+        return None
+    whole = shard_of(source, Layout(source._layout.mesh, mask.shape)) if isinstance(source, DTensor) else source
+    sharded = Layout(layout.mesh, rows.shape).with_sharding(along % rows.ndim, layout.shardings[0])
+    return whole[moved(rows, sharded), columns]
 
 
 def _by_positions(input: Tensor, tensors: Indices) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch.tensors import assert_on_device
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
@@ -29,7 +30,9 @@ def held_places(ids: Tensor, layout: Layout, dim: int) -> tuple[Tensor, Tensor]:
 
 def check_range(ids: Tensor, length: int) -> None:
     """An id that no rank holds would otherwise count as zeros."""
-    if ids.numel() and not ids.is_meta:
+    if ids.is_cuda:  # as in PyTorch's own kernels, the GPU checks, and the host does not wait
+        assert_on_device(((ids >= 0) & (ids < length)).all(), f"index out of range, in a dim of {length}")
+    elif ids.numel() and not ids.is_meta:
         lowest, highest = map(int, ids.aminmax())
         if lowest < 0 or highest >= length:
             raise IndexError(f"index out of range: the ids go from {lowest} to {highest}, in a dim of {length}.")

@@ -9,6 +9,7 @@ from torch import Tensor
 from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.operands import finished
+from shardwise.tensor.rules.autocast import in_float32
 from shardwise.tensor.rules.labelled import is_sharded, run_filled
 from shardwise.tensor.rules.reduction import reduced_dims, wide
 from shardwise.tensor.solver import Labels, Shapes, equation, run
@@ -19,7 +20,7 @@ def softmax(func: Op, input: DTensor, dim: int, dtype: torch.dtype | None = None
     input = finished(input)
     if not input._layout.axes(*reduced_dims(input, dim)):
         return wrap(func(input._local, dim, dtype=dtype), input._layout.with_partial(()))
-    dtype = dtype or input.dtype
+    dtype = dtype or in_float32(input)
     values = input.to(dtype).to(wide(dtype))
     shifted = values - values.detach().amax(dim, True) if values.numel() else values
     powers = shifted.exp()
@@ -64,7 +65,7 @@ def layer_norm(
 ) -> Any:
     count = len(normalized_shape)
     if _shards_last(input, normalized_shape):
-        return affine(standardized(input, tuple(range(-count, 0)), eps)[0], weight, bias, input.dtype)
+        return affine(standardized(input, tuple(range(-count, 0)), eps)[0], weight, bias, in_float32(input))
     return run(_over_last, lambda x, *rest: func(x, normalized_shape, *rest, eps), (input, weight, bias), count)
 
 
@@ -77,7 +78,7 @@ def rms_norm(
         values = input.to(wide(input.dtype))
         eps = torch.finfo(values.dtype).eps if eps is None else eps
         scale = (values.square().mean(tuple(range(-count, 0)), True) + eps).rsqrt()
-        return affine(values * scale, weight, None, input.dtype)
+        return affine(values * scale, weight, None, in_float32(input))
     return run(_over_last, lambda x, weight: func(x, normalized_shape, weight, eps), (input, weight), count)
 
 
@@ -107,7 +108,7 @@ def group_norm(
         return run_filled(equation(f"{images}, _, _ -> {images}"), on_shards, (input, weight, bias))
     groups = input.unflatten(1, (num_groups, -1))
     values = standardized(groups, tuple(range(2, groups.ndim)), eps)[0].flatten(1, 2)
-    return affine(values, per_channel(weight, input), per_channel(bias, input), input.dtype)
+    return affine(values, per_channel(weight, input), per_channel(bias, input), in_float32(input))
 
 
 @rule("torch.cosine_similarity")

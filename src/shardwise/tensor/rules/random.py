@@ -14,7 +14,7 @@ from shardwise.tensor.fallback import name_of
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import finished, mesh_of
 from shardwise.tensor.redistribute import connected
-from shardwise.tensor.rng import keep_mask, next_key, sampled, second_key
+from shardwise.tensor.rng import dropped, fuses_dropout, keep_mask, next_key, sampled, second_key
 
 Generator = torch.Generator | None
 Shaping = Callable[[Tensor], Tensor]
@@ -146,6 +146,10 @@ def dropout_layer(func: Op, input: DTensor, p: float = 0.5, training: bool = Tru
 def dropout(func: Op, input: DTensor, p: float, train: bool) -> Any:
     if _is_off(p, train):
         return input
+    if func is torch.dropout and fuses_dropout(input._local, p) and input._layout.dense.strides is None:
+        input = finished(input)
+        layout = input._layout.dense
+        return wrap(dropped(next_key(layout.mesh), layout, p, input._local), layout)
     factors = _factors(func, input, p)
     return input.mul_(factors) if name_of(func).endswith("_") else input * factors
 

@@ -12,6 +12,7 @@ from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.layout import CACHE_SIZE, Layout
 from shardwise.tensor.operands import finished, result_of
 from shardwise.tensor.redistribute import combine, move
+from shardwise.tensor.rules.autocast import in_float32
 from shardwise.tensor.rules.slicing import wrapped_dim
 from shardwise.tensor.sharding import Factor, axes_of, local_length
 
@@ -61,7 +62,7 @@ def total(func: Op, input: DTensor, dim: Any = None, keepdim: bool = False, *, d
     layout = reduced_layout(input._layout, dims, keepdim, True)
     if len(layout.partial) == len(input._layout.partial):
         return result_of(func(shard, dims, keepdim, dtype=dtype), layout)
-    shard = shard.to(dtype or shard.dtype)
+    shard = shard.to(dtype or (in_float32(shard) if name == "sum" else shard.dtype))
     if name == "mean" and not (shard.is_floating_point() or shard.is_complex()):
         raise RuntimeError("mean() takes floating-point or complex values. Cast the input, or give a dtype.")
     is_half = wide(shard.dtype) != shard.dtype  # then the terms are rounded only once they are summed
@@ -142,7 +143,7 @@ def vector_norm(func: Op, x: Any, ord: Any = 2, dim: Any = None, keepdim: bool =
     dims = reduced_dims(x, dim)
     if not x._layout.axes(*dims):
         return locally(func(x._local, ord, dims or None, keepdim, dtype=dtype), x, dims, keepdim)
-    x = x.to(dtype or x.dtype)
+    x = x.to(dtype or in_float32(x))
     if ord == 0:
         return (x != 0).sum(dims, keepdim).to(x.dtype.to_real())
     if math.isinf(ord):
@@ -173,7 +174,7 @@ def logsumexp(func: Op, input: Any, dim: Any, keepdim: bool = False) -> Any:
     dims = reduced_dims(input, dim)
     if not input._layout.axes(*dims):
         return locally(func(input._local, dims or dim, keepdim), input, dims, keepdim)
-    dtype = torch.result_type(input, 1.0)
+    dtype = in_float32(input) if input.is_floating_point() else torch.result_type(input, 1.0)
     input = input.to(wide(dtype))
     peak = input.detach().real.amax(dims, True).nan_to_num(0, 0, 0) if input.numel() else 0
     result = (input - peak).exp().sum(dims, True).log() + peak

@@ -12,6 +12,7 @@ from shardwise.tensor.fallback import fallback
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import finished, lifted, mesh_of, shard_of
 from shardwise.tensor.redistribute import connected
+from shardwise.tensor.rules.autocast import promoted
 from shardwise.tensor.rules.labelled import is_sharded
 from shardwise.tensor.rules.lookup import check_range, held_places, matching_dims
 from shardwise.tensor.rules.slicing import wrapped_dim
@@ -120,6 +121,8 @@ def put_at(input: DTensor, positions: Sequence[Tensor], values: Tensor, accumula
 
 @rule("index_put index_put_")
 def index_put(func: Op, input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Any:
+    if func.__name__ == "index_put":
+        input, values = promoted(input, values)
     if not 0 < len(indices) <= input.ndim or any(each.dtype not in (torch.long, torch.int) for each in indices):
         return _put_by_masks(func, input, indices, values, accumulate)
     in_place = func.__name__.endswith("_")

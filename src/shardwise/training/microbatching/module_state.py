@@ -20,7 +20,6 @@ from shardwise._torch.saving import write_count
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.training.microbatching.captured import LARGEST_ARRAY, LARGEST_TABLE, Captured, Deleted, is_helper
 from shardwise.training.microbatching.forward import own
-from shardwise.trees import equal
 
 Slot = tuple[str, str, Any]
 """A module's name, that of its table ("" for its attributes), and a key there or None for all of a list or set."""
@@ -33,6 +32,7 @@ _DEEPEST = 3  # levels of containers and helper objects in a module
 # A module that sets hooks or adds modules in its first forward also notes that it has, so these go with its attributes.
 STRUCTURE = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_buffers", *STRUCTURE}
+_FACTS = ("dtype", "shape", "device")
 _CONTAINERS = (dict, list, set, deque)
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
@@ -45,6 +45,7 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
     np.ndarray: (np.copy, np.copyto),
 }
 _INERT = frozenset([int, float, bool, str, tuple, type(None)])
+_LARGEST_BLIND_COPY = 1 << 20  # bytes; on a GPU, copying this much anew costs less than asking whether it has changed
 
 
 class ModuleState:
@@ -110,13 +111,15 @@ class ModuleState:
         if isinstance(table, dict | list) and table:
             self._note(place, table, table if isinstance(table, dict) else range(len(table)), depth - 1)
 
-    def changes(self) -> Changes:
-        """What the forward that has just run has set or written to."""
+    def changes(self, exact_in: Callable[[str], bool] = lambda _: True) -> Changes:
+        """What the forward that has just run has set or written to.
+
+        Asking would stall a GPU, so there a small tensor counts as written unless `exact_in` wants its module's name.
+        """
         found: Changes = {}
         self._captured.read()
-        for each in self._tensors.values():
-            if each.was_written():
-                found |= {(*place, key): _Written(each.live) for place, key in each.places}
+        for each in self._maybe_written(exact_in):
+            found |= {(*place, key): _Written(each.live) for place, key in each.places}
         for place in self._changed_tables():
             table, before = self._tables[place], self._start_of(place)
             if isinstance(table, dict):
@@ -147,7 +150,7 @@ class ModuleState:
     def reset(self) -> None:
         """Goes back to the state in which the step began."""
         self._captured.read()
-        written = [each for each in self._tensors.values() if each.was_written()]
+        written = self._maybe_written(lambda _: False)
         places = self._changed_tables()
         for each in written:
             each.renew()
@@ -191,6 +194,14 @@ class ModuleState:
                 table[key] = value[0]
         self._captured.write()
 
+    def _maybe_written(self, exact_in: Callable[[str], bool]) -> list["_Copy"]:
+        assumed: list[_Copy] = []
+        asked: list[_Copy] = []
+        for each in self._tensors.values():
+            is_assumed = each.is_renewed_blindly and not any(exact_in(name) for (name, _), _ in each.places)
+            (assumed if is_assumed else asked).append(each)
+        return assumed + _written(asked)
+
     def _show(self, tensor: "_Copy") -> None:
         for place, key in tensor.places:
             self._tables[place][key] = tensor.live
@@ -224,6 +235,8 @@ class _Copy:
     def __init__(self, original: Tensor) -> None:
         self.original = original
         self.places: list[tuple[tuple[str, str], Any]] = []
+        shard = getattr(original, "_local", original)
+        self.is_renewed_blindly = not shard.is_cpu and shard.nbytes <= _LARGEST_BLIND_COPY
         self.renew()
 
     def renew(self) -> None:
@@ -232,16 +245,25 @@ class _Copy:
         vars(self.live).update(copy.copy(original._attributes() if type(original) is DTensor else vars(original)))
         own(self.live)
 
-    def was_written(self) -> bool:
+    def was_written(self) -> bool | Tensor:
         """Going by values, since neither a write through `.data` nor batch norm's kernel changes the version."""
         if type(self.live) is not type(self.original):
             return True
         live, original = (getattr(each, "_local", each) for each in (self.live, self.original))
-        return (
-            write_count(live) > 0
-            or live.dtype != original.dtype
-            or not (torch.equal(live, original) or equal(live, original))
-        )
+        if write_count(live) > 0 or any(getattr(live, fact) != getattr(original, fact) for fact in _FACTS):
+            return True
+        if live.is_cpu and torch.equal(live, original):
+            return False
+        differs = ((live != original) & ~(live.isnan() & original.isnan())).any()
+        return bool(differs) if live.is_cpu else differs
+
+
+def _written(copies: list[_Copy]) -> list[_Copy]:
+    """The answers for all that lie on a GPU are read in one transfer."""
+    answers = [each.was_written() for each in copies]
+    unread = [each for each in answers if isinstance(each, Tensor)]
+    read = iter(torch.stack([each.to(unread[0].device) for each in unread]).tolist() if unread else ())
+    return list(itertools.compress(copies, (next(read) if isinstance(each, Tensor) else each for each in answers)))
 
 
 def _is_state(tensor: Any) -> bool:

@@ -236,7 +236,8 @@ class _StageForward:
             raise Astray(f"called {name or 'no more blocks'} where it called {planned or 'no more blocks'} before")
 
     def message(self) -> Message:
-        changes = {} if self.call.state is None else self.call.state.changes()
+        state, blocks = self.call.state, tuple(f"{name}." for name in self.calls[self.start : self.stop])
+        changes = {} if state is None else state.changes(exact_in=lambda name: f"{name}.".startswith(blocks))
         for place in range(self.start, self.stop) if changes else ():
             own = {slot: value for slot, value in changes.items() if f"{slot[0]}.".startswith(f"{self.calls[place]}.")}
             self.traces[place] = self.traces[place]._replace(changes=pack(sendable(own)).outline if own else None)
