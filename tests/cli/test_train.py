@@ -132,6 +132,17 @@ def test_a_model_folder_trains_as_in_plain_pytorch(mesh, shardwise, tiny_llama, 
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "model").encode("the a") == [2, 3]
 
 
+@pytest.mark.slow
+def test_a_mixture_of_experts_trains_on_ep(shardwise, tiny_llama, data, tmp_path):
+    from tests.training.experts import mixtures
+
+    shutil.copytree(tiny_llama, folder := tmp_path / "mixtral")
+    mixtures.build("mixtral", max_position_embeddings=16).save_pretrained(folder)
+    options = ("--steps", 2, "--batch-size", 5, "--lr", 1e-3, "--json")
+    found = losses(shardwise("train", folder, "--data", data, "--mesh", "ep=2", *options))
+    assert found == pytest.approx(plain_training(folder, data, 2, 5, 16, 1e-3)[0], abs=1e-4)
+
+
 def test_pretrained_distilgpt2_trains_as_in_plain_pytorch(shardwise, data):
     name, options = "distilbert/distilgpt2", ("--steps", 2, "--batch-size", 3, "--seq-len", 12, "--dropout", 0)
     found = losses(shardwise("train", name, "--data", data, "--mesh", "dp=2", *options, "--json"))
@@ -159,7 +170,7 @@ def test_pretrained_distilgpt2_trains_as_in_plain_pytorch(shardwise, data):
         (("train", "--text-field", "body"), "--data"),
         (("train", "--trace", "no/folder/trace.json"), "--trace"),
         (("check",), "--mesh"),
-        (("check", "--mesh", "ep=2"), "unknown axis"),
+        (("check", "--mesh", "xp=2"), "unknown axis"),
         (("check", "--mesh", "pp=5"), "blocks"),
         (("run", "missing.py"), "no script"),
         (("run", "-n", "0", "missing.py"), "-n"),
