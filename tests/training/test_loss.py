@@ -166,3 +166,27 @@ def test_a_penalty_that_sees_only_the_last_stage_is_refused():
 
     with pytest.raises(sw.RankError, match="leaves out the other stages' weights"):
         sw.simulate(step, (small.seeded(small.mlp),), ranks=2)
+
+
+def test_a_penalty_over_a_list_of_one_stages_weights_is_refused():
+    def step(rank, model):
+        model = sw.parallelize(model, sw.make_mesh(pp=2))
+        weights = list(model.parameters())
+        model.forward_backward(small.regression(), loss_fn=lambda out, _: out.sum() + sum(w.sum() for w in weights))
+
+    with pytest.raises(sw.RankError, match=r"(?s)ValueError.*leaves out the other stages' weights"):
+        sw.simulate(step, (small.seeded(small.mlp),), ranks=2)
+
+
+@pytest.mark.filterwarnings("ignore:The samples of the batch are related")
+def test_a_value_that_was_computed_before_the_step_gets_its_gradient():
+    def step(rank, model, log_scale):
+        scale, model = log_scale.exp(), sw.parallelize(model, sw.make_mesh(dp=2), microbatches=2)
+        model.forward_backward(batch, loss_fn=lambda output, batch: small.cross_entropy(output * scale, batch))
+        return log_scale.grad
+
+    model, batch = small.seeded(small.Tagger), small.tagging()
+    log_scale = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
+    found = sw.simulate(step, (model, log_scale), ranks=2)
+    small.cross_entropy(model(batch["tokens"]) * log_scale.exp(), batch).backward()
+    torch.testing.assert_close(found, [log_scale.grad] * 2, **small.EXACT)

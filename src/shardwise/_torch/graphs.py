@@ -59,6 +59,11 @@ def leaves_read_since(start: int, result: torch.Tensor) -> list[torch.Tensor]:
     return [node.variable for node in _nodes_behind([result], start) if is_leaf(node)]
 
 
+def reads_graph_before(first: int, start: int, result: torch.Tensor) -> bool:
+    """Whether `result` reaches a node from before `first` through nodes numbered from `start` on."""
+    return any(node._sequence_nr() < first for node in _nodes_behind([result], start) if not is_leaf(node))
+
+
 def reaches(result: torch.Tensor, nodes: Container[Any], start: int) -> bool:
     """Whether backward from `result` would run any of `nodes`, which are numbered from `start` on."""
     return any(node in nodes for node in _nodes_behind([result], start))

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from shardwise import collectives
-from shardwise._torch.graphs import leaves_read_since, next_node_number
+from shardwise._torch.graphs import leaves_read_since, next_node_number, reads_graph_before
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.rules.loss import SeenLoss
 from shardwise.training.batch import Batch
+from shardwise.training.microbatching.axis import Whole
 from shardwise.training.models.signature import counted_labels
 from shardwise.training.state import State
 from shardwise.transport.group import Group
@@ -59,13 +60,17 @@ class OuterWeights:
         self._state = state
         self._names: dict[Tensor, str] = {}
         self._earlier: dict[Tensor, Tensor | None] = {}  # each one's gradient before this step
+        self._first = next_node_number()
         self.warning: str | None = None
 
-    def watch(self, loss_fn: LossFn, output: Any, batch: Any) -> Any:
-        """Gives `loss_fn(output, batch)`."""
+    def watch(self, loss_fn: LossFn, output: Any, batch: Any, repeats: bool) -> Any:
+        """Gives `loss_fn(output, batch)`. With `repeats`, backward will run more than once."""
         start = next_node_number()
         loss = loss_fn(output, batch)
         read = leaves_read_since(start, _shard(loss)) if isinstance(loss, Tensor) else []
+        if repeats and isinstance(loss, Tensor) and reads_graph_before(self._first, start, _shard(loss)):
+            raise Whole("a tensor that loss_fn takes from a graph made before the step")
+        own = set()
         if read and not self._names:
             self._names = {parameter._local: info.names[0] for info, parameter in self._state.parameters()}
         for leaf in read:
@@ -73,11 +78,15 @@ class OuterWeights:
                 if leaf not in self._earlier:
                     self._earlier[leaf] = None if leaf.grad is None else leaf.grad.clone()
             elif self._state.pipeline.size > 1 and all(leaf is not _shard(each) for each in leaves(output).values()):
+                own.add(self._names[leaf].rpartition(".")[0])
                 self.warning = (
                     f"loss_fn reads {self._names[leaf]}, but it runs on the last stage, where a list made from "
                     "model.parameters() leaves out the other stages' weights. For a penalty on all weights, use the "
                     "optimizer's weight_decay."
                 )
+        # Other stages' weights raise when they are used, but a list that was made earlier does not show its gaps.
+        if len(own) > 1 or (own and all(each in set(read) for each in self._names if each.requires_grad)):
+            raise ValueError(self.warning)
         return loss
 
     def roll_back(self) -> None:

@@ -284,7 +284,9 @@ class Passes:
 
     def _loss(self, output: Any, inputs: Any, forward: Forward, is_last: bool, ops: list[SeenLoss]) -> "_Loss":
         task, watch = self._task, self._task.watch
-        loss = own_loss(output) if task.loss_fn is None else task.outer.watch(task.loss_fn, output, inputs)
+        loss = (
+            own_loss(output) if task.loss_fn is None else task.outer.watch(task.loss_fn, output, inputs, task.in_time)
+        )
         named = named_losses(loss, task.loss_fn, task.trains)
         if watch is not None:
             named = {name: watch.kept(value) for name, value in named.items()}

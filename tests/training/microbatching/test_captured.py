@@ -17,6 +17,16 @@ def annealed():
     return loss_fn, lambda: steps
 
 
+def boxed():
+    steps = [0]
+
+    def loss_fn(output, batch):
+        steps[0] += 1
+        return small.cross_entropy(output, batch) / steps[0]
+
+    return loss_fn, lambda: steps
+
+
 def logged():
     total = 0
 
@@ -92,7 +102,7 @@ def noisy():
 
 
 @pytest.mark.parametrize("mesh", ["dp=2", "pp=2"])
-@pytest.mark.parametrize("make", [annealed, logged, baselined, centered, method, metered, noisy])
+@pytest.mark.parametrize("make", [annealed, boxed, logged, baselined, centered, method, metered, noisy])
 def test_a_loss_functions_state_advances_once_in_a_step(make, mesh):
     def steps(rank, model):
         model, (loss_fn, state) = sw.parallelize(model, sw.make_mesh(mesh), microbatches=3), make()

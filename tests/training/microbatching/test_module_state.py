@@ -47,6 +47,16 @@ class Counting(small.Layer):
         return super().forward(x) / (self.calls + sum(self.history))
 
 
+class Paired(small.Layer):
+    def __init__(self):
+        super().__init__()
+        self.pair = torch.ones((), dtype=torch.float64), "gain"
+
+    def forward(self, x):
+        self.pair[0].mul_(0.9)
+        return super().forward(x) * self.pair[0].clone()
+
+
 class Remembering(small.Layer):
     """Carries each sample's state to the next step."""
 
@@ -204,3 +214,8 @@ def test_a_block_that_is_called_outside_a_step_leaves_the_generator_alone():
         return torch.equal(before, torch.get_rng_state())
 
     assert sw.simulate(call, (small.seeded(small.Tagger),), ranks=1) == [True]
+
+
+@pytest.mark.parametrize(("mesh", "options"), MESHES)
+def test_a_tensor_in_a_tuple_advances_once(mesh, options):
+    assert_steps_match(small.seeded(small.Tagger, 2, Paired), BATCHES, mesh, small.cross_entropy, **options)

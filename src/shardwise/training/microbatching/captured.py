@@ -1,7 +1,7 @@
 """Finds what a `loss_fn` may change beside its arguments: variables of its closure, globals, and objects in those.
 
-It follows only names that the user's own code spells, so a data loader beside a running mean is left alone. So are
-lists, which are logs.
+It follows only names that the user's own code spells, so a data loader beside a running mean is left alone. So is
+what is appended to a list, which is a log.
 """
 
 import dis
@@ -18,7 +18,8 @@ LARGEST_TABLE = 256  # entries; a larger one is data
 LARGEST_ARRAY = 1 << 20  # elements; likewise
 _DEEPEST = 6
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
-_STORES = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR")
+_STORES = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR")
+_ITEM = "[]"  # among the stored names, for an assignment to any item
 _DICT_WRITES = ("update", "setdefault", "pop", "clear")
 
 
@@ -55,7 +56,7 @@ def _names_in(code: types.CodeType) -> _Names:
     steps = list(dis.get_instructions(code))
     names = _Names(
         frozenset(code.co_names),
-        frozenset(each.argval for each in steps if each.opname in _STORES),
+        frozenset(each.argval or _ITEM for each in steps if each.opname in _STORES),
         any(each.opname == "STORE_SUBSCR" or (each.opname == "BINARY_OP" and "=" in each.argrepr) for each in steps)
         or any(name in _DICT_WRITES or (name.endswith("_") and not name.endswith("__")) for name in code.co_names),
     )
@@ -73,7 +74,7 @@ class Captured:
         call = getattr(root, "__func__", None) or type(root).__call__
         self._trusted = {id(root), id(call), id(getattr(root, "__self__", root))}  # even if they are installed
         self.modules: list[nn.Module] = []
-        self._homes: dict[Hashable, tuple[Any, str]] = {}
+        self._homes: dict[Hashable, tuple[Any, Any]] = {}
         while True:  # a method that is found late may name attributes of an object that was found early
             names = self._names
             self._seen: dict[int, Any] = {}
@@ -116,6 +117,9 @@ class Captured:
                 yield from (self._variable(cell, name) for cell, name in cells)
                 yield from (self._variable(value.__globals__, name) for name in sorted(own.used))
                 yield from value.__defaults__ or ()
+        elif type(value) is list and len(value) <= LARGEST_TABLE and _ITEM in self._names.stored:
+            self._homes |= {(id(value), place): (value, place) for place in range(len(value))}
+            yield from tuple(value)
         elif type(value) in (dict, list, tuple) and len(value) <= LARGEST_TABLE:
             yield from tuple(value.values() if isinstance(value, dict) else value)
         elif is_helper(value) or (id(value) in self._trusted and type(getattr(value, "__dict__", None)) is dict):
@@ -132,15 +136,17 @@ class Captured:
         return value
 
 
-def _get(home: Any, name: str) -> Any:
+def _get(home: Any, name: Any) -> Any:
     try:
-        return home[name] if isinstance(home, dict) else home.cell_contents
-    except (KeyError, ValueError):
+        return home[name] if isinstance(home, dict | list) else home.cell_contents
+    except (LookupError, ValueError):
         return Deleted
 
 
-def _set(home: Any, name: str, value: Any) -> None:
-    if not isinstance(home, dict):
+def _set(home: Any, name: Any, value: Any) -> None:
+    if isinstance(home, list):
+        home[name : name + 1] = [] if value is Deleted else [value]
+    elif not isinstance(home, dict):
         home.cell_contents = None if value is Deleted else value
     elif value is Deleted:
         del home[name]

@@ -44,7 +44,7 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
     np.ndarray: (np.copy, np.copyto),
 }
-_INERT = frozenset([int, float, bool, str, tuple, type(None)])
+_INERT = frozenset([int, float, bool, str, type(None)])
 _LARGEST_BLIND_COPY = 1 << 20  # bytes; on a GPU, copying this much anew costs less than asking whether it has changed
 
 
@@ -57,6 +57,7 @@ class ModuleState:
         self._tables: dict[tuple[str, str], Any] = {}
         self._tensors: dict[int, _Copy] = {}  # by the original's id
         self._generators: list[tuple[Any, Any]] = []
+        self._fixed: list[list[Any]] = []  # tensors in tuples, with their first values and their last
         self._holders: dict[int, str] = {}  # the first module in which each table was found
         self._captured = Captured(loss_fn, tuple(_GENERATORS))
         for name, module in (*modules.items(), *self._captured_modules(modules, on_mesh)):
@@ -86,7 +87,10 @@ class ModuleState:
             value = table[key]
             if type(value) in _INERT:
                 continue
-            if isinstance(value, Tensor):
+            if isinstance(value, tuple):  # which can hold no copies, so its tensors are set back in place
+                fixed = (each for each in value if type(each) is Tensor and _is_state(each))
+                self._fixed += [[each, each.clone(), None] for each in fixed]
+            elif isinstance(value, Tensor):
                 if type(value) in (Tensor, DTensor) and _is_state(value):
                     self._tensors.setdefault(id(value), _Copy(value)).places.append((place, key))
             elif type(value) in _GENERATORS:
@@ -131,8 +135,10 @@ class ModuleState:
         return dict(sorted(found.items(), key=lambda pair: repr(pair[0])))
 
     def keep_generators(self) -> None:
-        """Those that the modules own end the step where they are now."""
+        """Those that the modules own, and the tensors in tuples, end the step where they are now."""
         self._ended = [(each, _GENERATORS[type(each)][0](each)) for each, _ in self._generators]
+        for values in self._fixed:
+            values[2] = values[0].clone()
 
     def show(self, changes: Changes) -> None:
         """Lets the running forward see what another rank's has done."""
@@ -160,6 +166,8 @@ class ModuleState:
             self._expected = self._values()
             self._captured.write()
         _set_generators(self._generators)
+        for tensor, first, _ in self._fixed:
+            tensor.data.copy_(first)
 
     def finish(self, changes: Iterable[Changes] | None) -> None:
         """Ends the step with `changes`, or without them as if it had never run."""
@@ -167,6 +175,8 @@ class ModuleState:
         for place in {*self._changed_tables(), *(place for each in self._tensors.values() for place, _ in each.places)}:
             _refill(self._tables[place], self._originals[place])
         _set_generators(self._generators if changes is None else self._ended)
+        for tensor, first, last in self._fixed:
+            tensor.data.copy_(first if changes is None or last is None else last)
         self._captured.write()
         for each in changes or ():
             self.apply(each)
