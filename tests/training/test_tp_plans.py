@@ -153,3 +153,19 @@ def test_planning_runs_one_block_of_a_kind_and_leaves_no_trace():
     assert plan["4.a.weight"] == plan["0.a.weight"] == sw.Shard(0, (2, 1), blocks=3, unit=4)
     assert (len(runs), hooked, model.training) == (2 * alone, [], True)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_features_of_unequal_widths_stay_spread_through_cat_and_split(ranks):
+    narrow, wide = values(2, 5), values(2, 10) + 1
+
+    def run(rank):
+        mesh = sw.make_mesh(tp=ranks)
+        parts = [sw.distribute_tensor(each, mesh, [sw.Shard(1)]).requires_grad_() for each in (narrow, wide)]
+        joined = torch.cat(parts, -1)
+        torch.testing.assert_close(joined.full_tensor(), torch.cat([narrow, wide], -1))
+        joined.square().sum().backward()
+        torch.testing.assert_close([each.grad.full_tensor() for each in parts], [2 * narrow, 2 * wide])
+        return min(each.to_local().shape[1] for each in joined.split([5, 10], -1))
+
+    assert all(sw.simulate(run, ranks=ranks))

@@ -17,6 +17,7 @@ from shardwise.tensor.rules.slicing import wrapped_dim
 from shardwise.tensor.sharding import Factor, Sharding, axes_of, is_simple, simple_sharding
 from shardwise.tensor.solver import Labels, Shapes, run
 
+_MOST_REPEATS = 8
 _ndim_of = operator.attrgetter("ndim")
 
 
@@ -57,8 +58,8 @@ def cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     lengths = [0 if each.shape == (0,) else each.shape[dim] for each in tensors]
     lead = max(sharded, key=lambda each: each.shape[dim])
     layout = lead._layout.with_partial(())
-    if len(sharded) == len(tensors) and len({each._layout.shardings[dim] for each in sharded}) == 1:
-        joined, parts = layout.shardings[dim], [layout.shardings[dim]] * len(tensors)  # the result has all their blocks
+    if len(sharded) == len(tensors) and (joined := _common_pattern(sharded, dim)):
+        parts = [joined] * len(tensors)  # the result has all their blocks
     else:
         edges = [0, *itertools.accumulate(lengths)]
         if len(sharded) == 1 and is_simple(lead.shape[dim], layout.shardings[dim]):
@@ -74,6 +75,28 @@ def cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
         return shard_of(tensor, layout.with_sharding(dim, part, length))
 
     return wrap(func(list(map(shard, tensors, parts, lengths)), dim), layout.with_sharding(dim, joined, sum(lengths)))
+
+
+def _common_pattern(tensors: Sequence[Any], dim: int) -> Sharding:
+    """A sharding that all operands have, or can take, or else none.
+
+    Joined features are often split again. With the shortest one's pattern, each part then still lies on all ranks.
+    """
+    shortest = min(tensors, key=lambda each: each.shape[dim])
+    pattern, length = shortest._layout.shardings[dim], shortest.shape[dim]
+    if all(each._layout.shardings[dim] == pattern for each in tensors):
+        return pattern
+    repeats = (
+        dim == shortest.ndim - 1
+        and length
+        and all(
+            not each.shape[dim] % length
+            and each.shape[dim] <= _MOST_REPEATS * length
+            and axes_of(each._layout.shardings[dim]) == axes_of(pattern)
+            for each in tensors
+        )
+    )
+    return pattern if repeats else ()
 
 
 def _grown(sharding: Sharding, before: int, length: int) -> Sharding:

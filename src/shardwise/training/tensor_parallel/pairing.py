@@ -89,7 +89,7 @@ def _size(flow: ChannelFlow, sides: list[Side]) -> int:
 def _owners(units: Tensor, last: Side, ranks: int) -> Tensor:
     """The rank of each unit that `last` reads, and -1 for others. Units of each size are shared out evenly."""
     own = units[last.channels]
-    ordered, sizes = torch.tensor(list(dict.fromkeys(own.tolist()))), units.bincount()
+    ordered, sizes = torch.tensor(list(dict.fromkeys(own.tolist()))), own.bincount()
     owners = torch.full_like(units, -1)
     for size in sizes[ordered].unique():
         alike = ordered[sizes[ordered] == size]
