@@ -7,7 +7,7 @@ READY := $(VENV)/.installed
 PYTEST := OMP_NUM_THREADS=1 timeout -s KILL 1800 $(BIN)/pytest -q -n 2 --dist loadfile
 BENCHMARKS ?= collectives ops steps porting schedules scaling fsdp_memory sequence_memory data_memory saving
 
-.PHONY: run test test-slow test-all lint docs bench op-sweep soak sanitize backend-suite test-install test-latest-torch
+.PHONY: run test test-slow test-all lint docs bench op-sweep model-sweep soak sanitize backend-suite test-install test-latest-torch
 
 run: $(READY)
 	$(BIN)/shardwise train
@@ -39,6 +39,9 @@ bench: $(READY)
 
 op-sweep: $(READY)
 	timeout -s KILL 7200 $(BIN)/python benchmarks/op_sweep.py
+
+model-sweep: $(READY)
+	timeout -s KILL 7200 $(BIN)/python benchmarks/model_sweep.py --json build/model_sweep.json
 
 soak: $(READY)
 	SHARDWISE_SINGLE_COPY=1 timeout -s KILL 3600 $(BIN)/python scripts/soak.py

@@ -29,7 +29,10 @@ VERDICTS = ("passes", "not shared", "falls back", "refused", "wrong", "hangs")
 NOT_BUILT = "not built"  # the shrunk model does not train on one device
 
 # For each family, a function that lists its models, and one that builds a model, its batch and perhaps a loss_fn.
-FAMILIES = {"causal": (tiny_models.causal_models, tiny_models.build_causal)}
+FAMILIES = {
+    "causal": (tiny_models.causal_models, tiny_models.build_causal),
+    "others": (tiny_models.other_models, tiny_models.build_other),
+}
 
 
 def judge(model, batch, loss_fn, mesh, reference):
@@ -131,13 +134,17 @@ def main():
     options.add_argument("--memory", type=float, default=6, help="the most GiB that the models' process may take")
     options.add_argument("--verbose", action="store_true", help="give whole reasons, and tracebacks")
     options = options.parse_args()
+
+    def draw(name):
+        return random.Random(f"{options.seed} {name}").random()
+
     models = [
         (family, name)
         for family in options.families
         for name in FAMILIES[family][0]()
-        if any(fnmatch.fnmatch(name, pattern) for pattern in options.names or ["*"])
-        and random.Random(f"{options.seed} {name}").random() < options.share
+        if any(fnmatch.fnmatch(name, pattern) for pattern in options.names or ["*"]) and draw(name) < options.share
     ]
+    models.sort(key=lambda model: draw(model[1]))  # so a run that is cut short has a fair sample
     if not models:
         sys.exit("No model has such a name. The names are model types, such as llama or qwen3_moe.")
 

@@ -76,7 +76,44 @@ _KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "kv_n_heads", "num_query_gr
 _PER_LAYER = ("layer_types", "layers_block_type", "mlp_layer_types")
 
 # What the shrinking by name gets wrong, as fields of the language model's config.
-_SPECIAL = {}
+_ROUTED = {"n_routed_experts": EXPERTS, "n_shared_experts": 1, "num_experts_per_tok": 2}
+_ROPE = {"rope_type": "default", "rope_theta": 10000.0}
+_INDEXER = {
+    "indexer_n_heads": HEADS,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": HEAD,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 2,
+}
+_SPECIAL = {
+    "clip_vision_model": {"image_size": 8, "patch_size": 4},
+    "cpmant": {"prompt_length": 4},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": WIDTH, "ffn_hidden_size": WIDTH},
+    },
+    "deepseek_v2": _ROUTED,
+    "dots1": _ROUTED,
+    "falcon_h1": {"mamba_d_head": 16},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 2 * WIDTH},
+    "gemma4_text": {"global_head_dim": HEAD},
+    "gemma4_unified_text": {"global_head_dim": HEAD},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    "hunyuan_v1_dense": {"head_dim": HEAD},
+    "hunyuan_v1_moe": {"head_dim": HEAD},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": HEAD // 2},
+    "mamba2": {"head_dim": 16},
+    "ministral": {"head_dim": HEAD},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": _INDEXER,
+    "qwen2_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}},
+    "qwen2_vl_vision": {"patch_size": 2},
+    "reformer": {"axial_pos_embds_dim": [16, 16], "axial_pos_shape": [4, 4], "attn_layers": ["local", "local"]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2},
+}
 
 
 def causal_models():
@@ -85,8 +122,56 @@ def causal_models():
 
 def build_causal(name):
     """The model in training mode with no dropout, and a batch whose last row is padded."""
-    model = build(name, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name], is_decoder=True)
+    model = build(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name], is_decoder=True)
     return model, text_batch()
+
+
+def other_models():
+    return list(_OTHERS)
+
+
+def build_other(name):
+    class_name, fields, make_batch = _OTHERS[name]
+    model = build(class_name, **fields)
+    return model, make_batch(model.config)
+
+
+def _image_batch(config):
+    return {"pixel_values": torch.randn(SAMPLES, 3, 16, 16), "labels": torch.arange(SAMPLES) % 2}
+
+
+def _speech_batch(config):
+    return {"input_features": torch.randn(SAMPLES, 8, 2 * LENGTH), "labels": text_batch()["labels"]}
+
+
+def _text_with_images(config):
+    """Each sample has an image of four tokens."""
+    batch = text_batch()
+    batch["input_ids"][:, 2:6], batch["labels"][:, 2:6] = config.image_token_id, -100
+    if config.model_type == "llava":
+        return batch | {"pixel_values": torch.randn(SAMPLES, 3, 8, 8)}
+    return batch | {
+        "pixel_values": torch.randn(SAMPLES * 16, 3 * 2 * 2 * 2),
+        "image_grid_thw": torch.tensor([[1, 4, 4]] * SAMPLES),
+        "mm_token_type_ids": (batch["input_ids"] == config.image_token_id).int(),
+    }
+
+
+# The class, the fields that its config needs, and what makes a batch from the config.
+_OTHERS = {
+    "bert_masked": ("BertForMaskedLM", {}, lambda _: text_batch()),
+    "modernbert": ("ModernBertForMaskedLM", {}, lambda _: text_batch()),
+    "t5": ("T5ForConditionalGeneration", {"decoder_start_token_id": 0}, lambda _: text_batch()),
+    "bart_seq2seq": ("BartForConditionalGeneration", {}, lambda _: text_batch()),
+    "vit": ("ViTForImageClassification", {"image_size": 16, "patch_size": 4}, _image_batch),
+    "whisper_speech": (
+        "WhisperForConditionalGeneration",
+        {"num_mel_bins": 8, "max_source_positions": LENGTH},
+        _speech_batch,
+    ),
+    "llava": ("LlavaForConditionalGeneration", {}, _text_with_images),
+    "qwen2_vl": ("Qwen2VLForConditionalGeneration", {}, _text_with_images),
+}
 
 
 def text_batch():
@@ -96,12 +181,13 @@ def text_batch():
     return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
 
 
-def build(name, class_name, **fields):
+def build(class_name, **fields):
     kind = getattr(transformers, class_name)
     transformers.logging.set_verbosity_error()
     with warnings.catch_warnings(action="ignore"):
         default = kind.config_class()
-        fields = {key: value for key, value in fields.items() if hasattr(default, key)}
+        if not hasattr(default, "is_decoder"):
+            fields.pop("is_decoder", None)
         config = kind.config_class(**shrunk(default) | fields)
         with torch.device("meta"):
             size = sum(each.numel() for each in kind(config).parameters())
@@ -130,7 +216,7 @@ def shrunk(config):
         elif type(value) is not int or field.default is None:
             continue
         elif name in _KEY_HEADS:
-            grouped = value < getattr(config, "num_attention_heads", 0)
+            grouped = value < vars(config).get("num_attention_heads", 0)
             fields[name] = min(value, HEADS // 2 if grouped else HEADS)
         elif name in _SIZE_OF:
             fields[name] = min(value, _SIZE_OF[name])

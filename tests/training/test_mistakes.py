@@ -106,23 +106,11 @@ def test_stages_that_pass_different_pieces_of_a_cut_batch():
     on_every_rank(sw.CollectiveError, "Ranks 0 and 1 passed different batches", step, small.Tagger(), "dp=2,pp=2")
 
 
-@pytest.mark.parametrize("name", ["output_hidden_states", "output_attentions", "use_cache"])
-def test_what_a_pipeline_cannot_carry_is_refused_by_name(name):
+def test_a_pipeline_refuses_a_cache_that_it_does_not_know():
     def evaluate(model, mesh):
-        sw.parallelize(model, mesh)(**models.batch("llama"), **{name: True})
+        sw.parallelize(model, mesh)(**models.batch("llama"), past_key_values=[])
 
-    on_every_rank(ValueError, f"{name} needs values from inside every block", evaluate, models.build("llama", layers=2))
-
-
-class Router(small.Layer):
-    def forward(self, x):
-        self.penalty = self.linear(x).square().mean()
-        return super().forward(x)
-
-
-class Penalised(small.Tagger):
-    def trunk(self, x):
-        return super().trunk(x) + sum(layer.penalty for layer in self.layers)
+    on_every_rank(ValueError, "takes one of transformers' key-value caches", evaluate, models.build("llama", layers=2))
 
 
 class Looping(small.Tagger):
@@ -157,7 +145,6 @@ class Optional(small.Tagger):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (Penalised(layer=Router), "leaves layers.0 through an attribute"),
         (Looping(), "calls layers.0 .stage 0. after layers.2 .stage 1."),
         (Reentrant(), "layers.0 inside a custom autograd.Function"),
         (Choosy(), "called layers.1 where it called layers.0 before"),

@@ -24,6 +24,7 @@ from shardwise.tensor.uploads import uploaded
 from shardwise.training import mixed_precision
 from shardwise.training.checksums import checksums
 from shardwise.training.fsdp.prefetch import in_backward
+from shardwise.training.models import huggingface
 from shardwise.training.plan import ParallelPlan
 from shardwise.training.rng import drawing_alike
 from shardwise.training.state import State
@@ -71,6 +72,8 @@ def serve_direct_calls(state: State, plan: ParallelPlan) -> None:
         is_callable = type(module).forward is not nn.Module.forward
         if module not in inside and is_callable and next(module.parameters(), None) is not None:
             forward_of(module, state).direct = functools.partial(_call, state, plan.compute_dtype, module)
+    if plan.schedule.stages > 1 and (base := huggingface.generating_model(state.model)) is not None:
+        forward_of(base, state).direct = lambda forward, args, kwargs: state.model.forward(*args, **kwargs)
 
 
 def stop_serving(modules: Iterable[nn.Module]) -> None:

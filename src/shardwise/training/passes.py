@@ -224,7 +224,13 @@ class Passes:
         counting: Any = watching_losses() if batch.local and task.weights is None else nullcontext([])
         meshes = (mesh, batch.mesh, parts.state.compute_mesh)
         call = Call(
-            function, *batch.passing.arguments(inputs), meshes, parts.randomness.next_block, check, task.modules
+            function,
+            *batch.passing.arguments(inputs),
+            meshes,
+            parts.randomness.next_block,
+            check,
+            task.modules,
+            task.gives_loss,
         )
         with (
             self._surroundings(stage, microbatch, forward),

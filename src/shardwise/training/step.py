@@ -70,6 +70,7 @@ class Steps:
             output = self._runner.run(self._task(batch, gives_loss=False, trains=False))[0].output
         if state.pipeline.size > 1:
             output = self._from_last_stage(output)
+        output = self._parts.stages.finish(output)
         return map_leaves(_without_backward, output) if training and pipelined else output
 
     @_recovering

@@ -20,6 +20,7 @@ test_along = table(
         "cumsum of flags": (lambda x: x.cumsum(0), [(ids(2, 7).bool(), ROWS)], "all_gather"),
         "diff": (lambda x: x.diff(2, prepend=x[:, :1]), [((2, 5), ROWS)], ""),
         "diff of a cut dim": (lambda x: x.diff(), [((2, 9), COLUMNS)], "all_to_all"),
+        "unfold of a cut dim": (lambda x: x.unfold(1, 3, 2), [((4, 9), COLUMNS)], "all_to_all"),
         "repeat": (lambda x: (x.repeat(2, 3, 2), x.tile((2,))), [((4, 2), ROWS)], ""),
         "repeat of a pending sum": (lambda x: x.repeat(2, 1), [((4, 2), PENDING)], ""),
         "repeat_interleave": (lambda x: (x.repeat_interleave(3, 0), x.repeat_interleave(2)), [((4, 2), ROWS)], ""),

@@ -57,23 +57,6 @@ def test_a_forward_takes_a_new_way_too():
     torch.testing.assert_close(sw.simulate(outputs, (model,), ranks=2), [outputs(None, model)] * 2)
 
 
-def test_a_value_that_only_some_batches_leave_in_an_attribute_is_refused():
-    class Noting(small.Layer):
-        penalty = 0
-
-        def forward(self, x):
-            if x.shape[1] > 4:
-                self.penalty = x.square()
-            return super().forward(x)
-
-    class Penalised(small.Tagger):
-        def trunk(self, x):
-            return super().trunk(x) + self.layers[0].penalty
-
-    with pytest.raises(sw.RankError, match=r"leaves layers\.0 through an attribute"):
-        assert_steps_match(small.seeded(Penalised, 3, Noting), [SHORT, LONG], "pp=2", small.cross_entropy)
-
-
 def test_layer_drop():
     batches = [SHORT] * 4
 

@@ -202,3 +202,9 @@ def spread(
         result = distances.square().sum(dims, keepdim) / freedom
     result = result.to(input.dtype.to_real())
     return (result, (mean if keepdim else mean.squeeze(dims)).to(input.dtype)) if "mean" in func.__name__ else result
+
+
+@rule("_is_all_true")
+def is_all_true(func: Op, input: DTensor) -> Tensor:
+    """What PyTorch's checks of tensors call."""
+    return input.all()

@@ -135,11 +135,20 @@ def unbind(func: Op, input: DTensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 @rule("T.unfold")
 def unfold(func: Op, input: DTensor, dimension: int, size: int, step: int) -> DTensor:
-    """Windows overlap, so their dim must be whole."""
+    """Windows overlap, so their dim must be whole. Its axes move to the longest other dim, a free one if possible."""
     layout = input._layout
     result = func(layout.stand_in(), dimension, size, step)
-    if not input.ndim or layout.axes(dimension):
+    others = [dim for dim in range(input.ndim) if dim != dimension % input.ndim]
+    if not input.ndim or (layout.axes(dimension) and not others):
         return fallback(func, input, dimension, size, step)
+    if axes := axes_of(layout.shardings[dimension]):
+        home = max(others, key=lambda dim: (not layout.axes(dim), layout.shape[dim]))
+        axes = tuple(sorted((*axes_of(layout.shardings[home]), *axes)))
+        if layout.mesh._time in axes:  # microbatches cannot exchange elements
+            return fallback(func, input, dimension, size, step)
+        sharding = simple_sharding(layout.shape[home], axes, layout.mesh.shape)
+        input = view_in(input, layout.with_sharding(dimension % input.ndim, ()).with_sharding(home, sharding))
+        layout = input._layout
     shardings = [() if dim == dimension % input.ndim else sharding for dim, sharding in enumerate(layout.shardings)]
     target = Layout(layout.mesh, result.shape, (*shardings, ()), layout.partial).like(result)
     return view_of(input, func(input._local, dimension, size, step), target)

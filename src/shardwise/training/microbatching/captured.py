@@ -9,7 +9,7 @@ import functools
 import sys
 import sysconfig
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -83,6 +83,12 @@ class Captured:
                 break
         self.table: dict[Hashable, Any] = {}
         self.read()
+
+    def shared_with(self, hooks: Iterable[Any]) -> Any:
+        """An object with the lists and dicts that `hooks` reach too. They are no logs: each forward fills them anew."""
+        own = {key: each for key, each in self._seen.items() if isinstance(each, list | dict)}
+        hooked = {key for hook in (hooks if own else ()) for key in Captured(hook, ())._seen}
+        return types.SimpleNamespace(**{str(place): own[key] for place, key in enumerate(own) if key in hooked})
 
     def read(self) -> None:
         for key, (home, name) in self._homes.items():

@@ -60,7 +60,9 @@ class ModuleState:
         self._fixed: list[list[Any]] = []  # tensors in tuples, with their first values and their last
         self._holders: dict[int, str] = {}  # the first module in which each table was found
         self._captured = Captured(loss_fn, tuple(_GENERATORS))
-        for name, module in (*modules.items(), *self._captured_modules(modules, on_mesh)):
+        hooks = (hook for each in modules.values() for table in STRUCTURE[1:] for hook in vars(each)[table].values())
+        self.hooked = {f"{PRIVATE}hooked": self._captured.shared_with(hooks)}  # like a module, by name
+        for name, module in (*modules.items(), *self._captured_modules(modules, on_mesh), *self.hooked.items()):
             attributes = self._tables[name, ""] = vars(module)
             self._note((name, ""), attributes, attributes.keys() - _MODULE_ATTRIBUTES, _DEEPEST)
         variables = self._tables[PRIVATE, ""] = self._captured.table
@@ -115,8 +117,8 @@ class ModuleState:
         if isinstance(table, dict | list) and table:
             self._note(place, table, table if isinstance(table, dict) else range(len(table)), depth - 1)
 
-    def changes(self, exact_in: Callable[[str], bool] = lambda _: True) -> Changes:
-        """What the forward that has just run has set or written to.
+    def written(self, exact_in: Callable[[str], bool] = lambda _: True) -> Changes:
+        """The tensors that the running forward has changed in place.
 
         Asking would stall a GPU, so there a small tensor counts as written unless `exact_in` wants its module's name.
         """
@@ -124,6 +126,11 @@ class ModuleState:
         self._captured.read()
         for each in self._maybe_written(exact_in):
             found |= {(*place, key): _Written(each.live) for place, key in each.places}
+        return found
+
+    def changes(self, exact_in: Callable[[str], bool] = lambda _: True) -> Changes:
+        """What the forward that has just run has set or written to."""
+        found = self.written(exact_in)
         for place in self._changed_tables():
             table, before = self._tables[place], self._start_of(place)
             if isinstance(table, dict):

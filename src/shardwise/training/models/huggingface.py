@@ -75,6 +75,11 @@ def is_peft_class(kind: type) -> bool:
     return hasattr(kind, "get_base_model") and hasattr(kind, "peft_config")
 
 
+def generating_model(model: Any) -> nn.Module | None:
+    """The model inside peft's, which its `generate` calls, if calling peft's own does just the same."""
+    return model.get_base_model() if is_peft_class(type(model)) and not learns_prompts(model) else None
+
+
 def forget_adapters(model: Any) -> None:
     model._hf_peft_config_loaded = False
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,9 +15,7 @@ LABELS = "labels"
 IGNORED_LABEL = -100
 WHOLE_COUNT = "num_items_in_batch"  # with this key, the loss of a microbatch alone is its share of the whole
 
-# Arguments and config fields that gather values from all blocks, which no stage of a pipeline has.
-_PER_BLOCK_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
-_CACHE_ARGUMENTS = ("use_cache", "cache", "past_key_values")
+_CACHES = ("cache", "past_key_values", "cache_params")
 _TEXT_WIDTHS = ("text_dim", "text_embed_dim", "joint_attention_dim", "caption_channels", "cross_attention_dim")
 _TOKENS = 4  # in a guessed input
 
@@ -40,21 +39,34 @@ class Signature:
 
     def cache_off(self) -> dict[str, bool]:
         """The keywords that turn the key-value cache off, if the model has one."""
-        caches = "use_cache" in self.names or (self.takes_any and _setting(self._model, "use_cache"))
+        config = getattr(self._model, "config", None)
+        configs = [config, *(getattr(config, name, None) for name in getattr(config, "sub_configs", ()))]
+        caches = "use_cache" in self.names or (
+            self.takes_any and any(getattr(each, "use_cache", 0) for each in configs)
+        )
         return {"use_cache": False} if caches and not self._traced else {}
 
 
-def refuse_per_block_outputs(model: nn.Module, arguments: Mapping[Any, Any]) -> None:
-    for name in (*_PER_BLOCK_OUTPUTS, *_CACHE_ARGUMENTS):
-        value = arguments.get(name)
-        if value is None and name in _PER_BLOCK_OUTPUTS:
-            value = _setting(model, name)
-        if value is not None and value is not False:
-            off = "use_cache=False and no cache" if name in _CACHE_ARGUMENTS else f"{name}=False"
-            raise ValueError(
-                f"{name} needs values from inside every block, and on a pipeline no rank has them all. "
-                f"Use {off}, or a mesh without pp."
-            )
+def is_cache(value: Any) -> bool:
+    """Whether this is a key-value cache of transformers."""
+    return hasattr(type(value), "get_seq_length")
+
+
+def given_cache(arguments: Mapping[Any, Any], trains: bool) -> Any:
+    """The key-value cache among a pipeline's arguments, or None."""
+    caches = [value for key, value in arguments.items() if is_cache(value) or (key in _CACHES and value is not None)]
+    if caches and (trains or len(caches) > 1 or not is_cache(caches[0])):
+        raise ValueError(
+            "A pipeline takes one of transformers' key-value caches, and only in model(...) and generate. "
+            "Pass use_cache=False and no cache, or use a mesh without pp."
+        )
+    return caches[0] if caches else None
+
+
+def recorded_outputs() -> Any:
+    """The lists in which the hooks of the running transformers model collect hidden states, router logits and such."""
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    return capturing and capturing._active_collector.get()
 
 
 def keep_padding(model: nn.Module) -> None:

@@ -11,13 +11,17 @@ from shardwise.training.pipeline.dry_run import Flow
 
 
 def in_running_order(blocks: Sequence[Block], flow: Flow | None) -> list[Block]:
-    """The blocks by their first calls. One that was not called stays behind the block defined before it."""
+    """The blocks by their first calls. One that was not called stays behind the block defined before it.
+
+    A list of which none was called comes first: it is likely a tower for another kind of input, such as images.
+    """
     first_call: dict[str, int] = {}
     for place, name in enumerate(flow.calls if flow else ()):
         first_call.setdefault(name, place)
     places, place = {}, -1
+    called = {block.parent for block in blocks if block.name in first_call}
     for block in blocks:
-        place = places[block.name] = first_call.get(block.name, place)
+        place = places[block.name] = first_call.get(block.name, place if block.parent in called else -1)
     return sorted(blocks, key=lambda block: places[block.name])
 
 
@@ -62,7 +66,18 @@ def balanced_starts(model: nn.Module, blocks: Sequence[Block], flow: Flow | None
         head_cost += flow.costs[-1]
     # A stage without trainable weights would leave its rank's optimizer with nothing.
     head_alone = any(parameter.requires_grad for layer in head for parameter in layer.parameters())
-    return _even_starts([*costs.values(), head_cost], weighty[1:] + [len(blocks)] * head_alone, stages)
+    allowed = weighty[1:] + [len(blocks)] * head_alone
+    outside_loops = sorted(set(allowed) - _in_loops(blocks, flow))
+    return _even_starts(
+        [*costs.values(), head_cost], outside_loops if len(outside_loops) >= stages - 1 else allowed, stages
+    )
+
+
+def _in_loops(blocks: Sequence[Block], flow: Flow | None) -> set[int]:
+    """The places at which no stage can begin, since the model goes back past them."""
+    places = {block.name: place for place, block in enumerate(blocks)}
+    steps = itertools.pairwise(places[name] for name in (flow.calls if flow else ()))
+    return {place for earlier, later in steps for place in range(later + 1, earlier + 1)}
 
 
 def _even_starts(costs: Sequence[int], allowed: Sequence[int], stages: int) -> list[int]:

@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from shardwise._torch.op_watching import Op, WatchOps, in_custom_function
 from shardwise._torch.pytree import tree_leaves, tree_map
 from shardwise.training.models.blocks import Block, find_blocks
-from shardwise.training.models.signature import keep_padding
+from shardwise.training.models.signature import is_cache, keep_padding
 from shardwise.training.multiplications import PRODUCTS, multiplications
-from shardwise.training.pipeline.stubs import Stubs, pack, unpack
+from shardwise.training.pipeline.caches import blank
+from shardwise.training.pipeline.side_effects import Containers, modules_in_reach
+from shardwise.training.pipeline.stubs import Source, Stubs, pack, unpack
 from shardwise.training.rng import host_state, set_host_state
 from shardwise.training.state import TensorInfo
 
@@ -25,13 +27,6 @@ _SHAPE_ONLY = {
 }
 _SHAPED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive"}
 _NOT_WORTH_RUNNING = {*PRODUCTS, "_grouped_mm", "convolution", "_scaled_dot_product_flash_attention_for_cpu"}
-
-
-class Source(NamedTuple):
-    """Where a value comes from, the batch apart."""
-
-    kind: str  # "weight"; "output" of a block; or "inside", for what left a block otherwise than by its return
-    number: int  # of the entry, or of the block's call
 
 
 @dataclass
@@ -70,7 +65,8 @@ class Skeleton:
                 f"failed: {error}. Keep that attribute outside the model."
             ) from error
         keep_padding(self._model)
-        self._stubs = Stubs(find_blocks(self._model))
+        blocks = find_blocks(self._model)
+        self._stubs, self._reach = Stubs(blocks), modules_in_reach(dict(self._model.named_modules()), blocks)
 
     def trace(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], after_block: Callable[[], None] = lambda: None
@@ -79,7 +75,8 @@ class Skeleton:
         modes = {name: module.training for name, module in self._original.named_modules()}
         for name, module in self._model.named_modules():
             module.training = modes.get(name, module.training)
-        tracer = _Tracer(self._weights, after_block)
+        tracer = _Tracer(self._weights, self._reach, after_block)
+        kwargs = {key: blank(value) if is_cache(value) else value for key, value in kwargs.items()}
         generators = host_state()
         devices = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(devices), torch.enable_grad(), self._stubs.diverting(tracer.visit):
@@ -111,8 +108,8 @@ def _zeros_in_place_of(tensor: Tensor) -> Tensor:
 class _Tracer:
     """Follows every value's sources. They are kept by storage, so that views and writes need no more care."""
 
-    def __init__(self, weights: Sequence[Tensor], after_block: Callable[[], None]) -> None:
-        self.flow, self._after_block = Flow(), after_block
+    def __init__(self, weights: Sequence[Tensor], reach: Mapping[str, Any], after_block: Callable[[], None]) -> None:
+        self.flow, self._reach, self._after_block = Flow(), reach, after_block
         self._sources: weakref.WeakKeyDictionary[Any, frozenset[Source]] = weakref.WeakKeyDictionary()
         self._steering: set[Source] = set()  # of values that reached Python, and may decide all that follows
         self._inside = False
@@ -126,18 +123,27 @@ class _Tracer:
         if in_custom_function():
             flow.hidden.append(block.name)
         self._inside = True
-        outline, tensors = pack(block.module(*args, **kwargs))
-        self.read(tensors)
-        # Copies, since an output may also be an input, or be kept by the block.
-        tensors = [tensor.clone() for tensor in tensors]
+        containers = Containers(self._reach[block.name], args, kwargs)
+        containers.remember()
+        output = self._passed_on(block.module(*args, **kwargs), "output", containers)
+        containers.apply(self._passed_on(containers.edits(), "side", containers))
+        for cache in containers.caches:  # its tensors stay on their stage
+            vars(cache).update(vars(blank(cache)))
         self._inside = False
         self._after_block()
-        for tensor in tensors:
-            self._sources[tensor.untyped_storage()] = frozenset([Source("output", len(flow.calls))])
         flow.calls.append(block.name)
         flow.reads.append(set())
         flow.costs.append(0)
-        return unpack(outline, tensors)
+        return output
+
+    def _passed_on(self, value: Any, kind: str, containers: Containers) -> Any:
+        """A copy with a source of its own, since an output may also be an input, or be kept by the block."""
+        outline, tensors = pack(value, known=containers.paths)
+        self.read(tensors)
+        tensors = [tensor.clone() for tensor in tensors]
+        for storage in _storages(tensors):
+            self._sources[storage] = frozenset([Source(kind, len(self.flow.calls))])
+        return unpack(outline, tensors, known=containers.objects)
 
     def read(self, values: Iterable[Any]) -> None:
         self.flow.reads[-1] |= self._sources_of(values) | self._steering
@@ -158,7 +164,7 @@ class _Tracer:
                 self.flow.first_use.setdefault(index, len(self.flow.calls))
         if self._inside and sources:
             self.flow.reads[-1] |= sources
-            sources = frozenset([Source("inside", len(self.flow.calls))])
+            sources = frozenset([Source("hidden", len(self.flow.calls))])
         elif op.name in _SHAPED_BY_VALUES or isinstance(result, int | float | complex):
             self._steering |= sources
         for storage in _storages(tree_leaves((result, op.written))):

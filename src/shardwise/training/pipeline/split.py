@@ -12,11 +12,15 @@ from torch import Tensor, nn
 
 from shardwise.pipelining import Pipe, Schedule
 from shardwise.training.models.blocks import Block, find_blocks
-from shardwise.training.models.signature import Signature, likely_inputs, refuse_per_block_outputs
+from shardwise.training.models.signature import Signature, likely_inputs
 from shardwise.training.pipeline import balance
-from shardwise.training.pipeline.dry_run import Flow, Skeleton, Source
+from shardwise.training.pipeline.dry_run import Flow, Skeleton
+from shardwise.training.pipeline.stubs import Source
 from shardwise.training.state import TensorInfo
 from shardwise.trees import map_leaves
+
+CARRIED = ("output", "side")
+"""The kinds of source that can be sent."""
 
 _GIVE_A_SAMPLE = "Pass a batch like this one to sw.parallelize as sample=, so that the stages are made for it."
 
@@ -31,7 +35,7 @@ class Route(NamedTuple):
 
     calls: list[str]  # the blocks' names, in the order of their calls
     bounds: list[int]  # stage s makes the calls from bounds[s] up to bounds[s + 1]
-    carried: list[set[int]]  # for each stage, the calls whose outputs the stages after it need
+    carried: list[set[Source]]  # for each stage, the outputs and side effects that the stages after it need
 
 
 def split_into_stages(
@@ -56,7 +60,6 @@ def split_into_stages(
             "or Sequential with weights, and no two layers of one class. Split it with "
             "shardwise.pipelining.pipeline, and pass the Pipe."
         )
-    refuse_per_block_outputs(model, {})
     flow = _first_flow(model, Skeleton(model, infos, device), sample)
     blocks = balance.in_running_order(blocks, flow)
     if cuts is None:
@@ -78,11 +81,11 @@ def route_of(flow: Flow, split: StageSplit, infos: Sequence[TensorInfo], schedul
     for stage, sources in enumerate(needs):
         for kind, index in sorted(sources):
             elsewhere = kind == "weight" and schedule.rank_of(stage) not in split.holders[infos[index].names[0]]
-            if (kind == "inside" and stages[index] != stage) or (elsewhere and infos[index].is_parameter):
+            if (kind == "hidden" and stages[index] != stage) or (elsewhere and infos[index].is_parameter):
                 raise ValueError(unreachable(Source(kind, index), stage, flow.calls, infos))
     bounds = [bisect.bisect_left(stages, stage) for stage in range(len(needs))] + [len(flow.calls)]
     carried = [
-        {index for later in needs[stage + 1 :] for kind, index in later if kind == "output" and index < stop}
+        {each for later in needs[stage + 1 :] for each in later if each.kind in CARRIED and each.number < stop}
         for stage, stop in enumerate(bounds[1:])
     ]
     return Route(flow.calls, bounds, carried)
@@ -95,10 +98,14 @@ def unreachable(source: Source, stage: int, calls: Sequence[str], infos: Sequenc
             "loss_fn runs on the last stage, which leaves out the other stages' weights: for a penalty on all weights, "
             "use the optimizer's weight_decay."
         )
+    if source.kind == "cache":
+        return (
+            f"Stage {stage} reads keys or values that stage {source.number} keeps in its cache. Use use_cache=False, "
+            "or cuts= that keep the layers which share a cache together."
+        )
     return (
-        f"Stage {stage} needs a value that leaves {calls[source.number]} through an attribute, a hook or an argument, "
-        "as router losses and caches do. A pipeline carries only what blocks return. Return the value from the block, "
-        "turn it off, or use a mesh without pp."
+        f"Stage {stage} needs a value that leaves {calls[source.number]} in a way that a pipeline cannot follow, such "
+        "as a write in place or a global variable. Return the value from the block, or assign it to an attribute."
     )
 
 

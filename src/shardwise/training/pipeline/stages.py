@@ -7,7 +7,7 @@ run guesses which outputs must be sent. Stand-ins are tainted, so a wrong guess 
 
 import itertools
 import pickle
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -25,13 +25,17 @@ from shardwise.training.microbatching.axis import Stop
 from shardwise.training.microbatching.module_state import STRUCTURE, Changes, ModuleState
 from shardwise.training.microbatching.taint import Level, Taint, mark
 from shardwise.training.models.blocks import Block, find_blocks
-from shardwise.training.models.signature import refuse_per_block_outputs
-from shardwise.training.pipeline.dry_run import Skeleton, Source
-from shardwise.training.pipeline.split import Route, StageSplit, buffer_holders, route_of, unreachable
-from shardwise.training.pipeline.stubs import Stubs, pack, unpack
+from shardwise.training.models.signature import given_cache, is_cache
+from shardwise.training.pipeline.caches import Outline, StageCache, finished
+from shardwise.training.pipeline.dry_run import Skeleton
+from shardwise.training.pipeline.side_effects import Containers, modules_in_reach
+from shardwise.training.pipeline.split import CARRIED, Route, StageSplit, buffer_holders, route_of, unreachable
+from shardwise.training.pipeline.stubs import Source, Stubs, pack, unpack
 from shardwise.training.rng import host_state, set_host_state
 from shardwise.training.state import State, TensorInfo
-from shardwise.trees import is_keyed
+from shardwise.trees import Path, is_keyed, map_leaves
+
+_CACHE = "<the key-value cache>"  # holds its place in an output
 
 
 class Call(NamedTuple):
@@ -44,6 +48,7 @@ class Call(NamedTuple):
     skip_block: Callable[[], None]  # moves the random state past a block that has no hook to do so, or is not run
     check: Callable[[Tensor], None]  # ends the forward if a tensor cannot be sent
     state: ModuleState | None
+    gives_loss: bool  # or else the output goes to the caller
 
 
 class Astray(Stop):
@@ -71,6 +76,10 @@ class Stages:
     def run(self, stage: int, received: Message | None, call: Call) -> Any:
         """Runs a stage on what the one before it sent. The last gives the model's output, the others a Message."""
         return call.function(*call.args, **call.kwargs)
+
+    def finish(self, output: Any) -> Any:
+        """What the caller of the model gets, from the last stage's output."""
+        return output
 
 
 def stages_for(state: State, split: StageSplit, schedule: Schedule) -> Stages:
@@ -103,7 +112,10 @@ class _StubbedStages(Stages):
         self._skeleton = Skeleton(state.model, state.infos, state.device)
         self._routes: dict[Hashable, Route] = {}
         self._kind: Hashable = None
-        self._stubs = Stubs(find_blocks(state.model))
+        blocks, modules = find_blocks(state.model), dict(state.model.named_modules())
+        self._stubs, self._reach = Stubs(blocks), modules_in_reach(modules, blocks)
+        self._given: Any = None  # the caller's cache
+        self._caches: dict[int, StageCache] = {}
         self._stand_ins: list[tuple[tuple[Any, str], Tensor]] = [
             (slot, stand_in)
             for index, info in enumerate(state.infos)
@@ -120,11 +132,13 @@ class _StubbedStages(Stages):
         """The dry run is made once for each kind of batch, on a few samples."""
         model = self._state.model
         self._kind = (batch.kind(), model.training)
-        refuse_per_block_outputs(model, {**batch.tree, **batch.passing.overrides})
+        self._given, self._caches = given_cache(batch.tree, trains=False), {}
         if self._kind in self._routes and not again:
             return
         try:
-            flow = self._skeleton.trace(*batch.passing.arguments(batch.sample(whole=again)), skip_block)
+            flow = self._skeleton.trace(
+                *batch.passing.arguments(batch.sample(whole=again or self._given is not None)), skip_block
+            )
         except Exception:  # what looked like the batch dim may have been another
             flow = self._skeleton.trace(*batch.passing.arguments(batch.sample(whole=True)), skip_block)
         self._routes[self._kind] = route_of(flow, self._split, self._infos, self._schedule)
@@ -135,11 +149,11 @@ class _StubbedStages(Stages):
     def supply(self, missing: Collection[tuple[int, Any]]) -> None:
         route = self._routes[self._kind]
         for stage, source in sorted(missing):
-            if source.kind != "output":
+            if source.kind not in CARRIED:
                 raise ValueError(unreachable(source, stage, route.calls, self._infos))
             for earlier in range(stage):
                 if source.number < route.bounds[earlier + 1]:
-                    route.carried[earlier].add(source.number)
+                    route.carried[earlier].add(source)
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
@@ -156,16 +170,36 @@ class _StubbedStages(Stages):
                     vars(module)[name] = value
 
     def run(self, stage: int, received: Message | None, call: Call) -> Any:
-        run = _StageForward(self._routes[self._kind], stage, received, call)
+        given_cache(call.kwargs, trains=call.gives_loss)
+        cache = StageCache(self._given, stage, self._state.device)
+        if not call.gives_loss:
+            self._caches[stage] = cache
+        args = [cache.cache if is_cache(each) else each for each in call.args]
+        kwargs = {key: cache.cache if is_cache(each) else each for key, each in call.kwargs.items()}
+        run = _StageForward(self._routes[self._kind], stage, received, call, self._reach, cache)
         if run.stop == run.start and not run.is_last:
             return run.message()
         try:
             with self._stubs.diverting(run.visit):
-                output = call.function(*call.args, **call.kwargs)
+                output = call.function(*args, **kwargs)
         except _Leave:
             return run.message()
         run.expect(None)
-        return output
+        if call.gives_loss:
+            return output
+
+        def outlined(_: Path, leaf: Any) -> Any:
+            if is_cache(leaf) and leaf is not cache.cache:
+                raise ValueError("This model returns another cache than its blocks fill. On pp, pass use_cache=False.")
+            return _CACHE if is_cache(leaf) else leaf
+
+        return [map_leaves(outlined, output), cache.outline(call.check)]
+
+    def finish(self, output: Any) -> Any:
+        output, outline = output
+        cache = outline and finished(outline, self._given, self._caches, self._state.device)
+        self._given, self._caches = None, {}
+        return map_leaves(lambda _, leaf: cache if type(leaf) is str and leaf == _CACHE else leaf, output)
 
 
 def _stand_in(info: TensorInfo, index: int, state: State) -> Tensor:
@@ -185,27 +219,38 @@ class _Leave(BaseException):
 class _Trace(NamedTuple):
     """What later stages are told of a block's call."""
 
-    outline: bytes  # of its output
+    output: bytes  # an outline
+    side: bytes | None  # an outline of its side effects
     host_state: bytes | None  # if it drew from Python's or NumPy's generator
-    changes: bytes | None = None  # an outline of what the block has set on its modules
+    written: bytes | None = None  # an outline of its modules' tensors that it has changed in place
 
 
 class _StageForward:
     """One microbatch on its way through one stage."""
 
-    def __init__(self, route: Route, stage: int, received: Message | None, call: Call) -> None:
+    def __init__(
+        self,
+        route: Route,
+        stage: int,
+        received: Message | None,
+        call: Call,
+        reach: Mapping[str, Any],
+        cache: StageCache,
+    ) -> None:
         self.calls, self.carried, self.call = route.calls, route.carried[stage], call
+        self.reach, self.cache = reach, cache
         self.start, self.stop = route.bounds[stage : stage + 2]
         self.is_last = stage + 1 == len(route.carried)
         self.place = 0
         self.inside = False
         self.traces: list[_Trace] = []  # of every call so far
-        self.tensors: dict[int, list[Tensor]] = {}  # of those that are carried
+        self.tensors: dict[Source, list[Tensor]] = {}  # of what is carried
+        self.cache_outline: Outline | None = None  # as the stage before has left it
         if received is not None:
-            traces, counts = received.note
+            traces, counts, self.cache_outline = received.note
             tensors = iter(received.tensors)
             self.traces = list(traces)
-            self.tensors = {place: list(itertools.islice(tensors, count)) for place, count in counts}
+            self.tensors = {source: list(itertools.islice(tensors, count)) for source, count in counts}
 
     def visit(self, block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.inside:
@@ -213,21 +258,24 @@ class _StageForward:
         self.expect(block.name)
         place = self.place
         self.place += 1
+        hooked = {} if self.call.state is None else self.call.state.hooked
+        containers = Containers(self.reach[block.name] | hooked, args, kwargs)
+        self.cache.notice(containers.caches)
         if place < self.start:
-            return self._skipped(place)
+            return self._skipped(place, containers)
         before = None if self.is_last else host_state()
+        if not self.is_last:
+            containers.remember()
         self.inside = True
         output = block.module(*args, **kwargs)
         self.inside = False
         if not self.is_last:
-            outline, tensors = pack(output, self.call.check if place in self.carried else None)
-            after = host_state()
-            self.traces.append(_Trace(outline, None if after == before else after))
+            outline, edits, after = self._packed(output, "output", containers), containers.edits(), host_state()
+            side = self._packed(edits, "side", containers) if edits else None
+            self.traces.append(_Trace(outline, side, None if after == before else after))
             if self.place == self.stop:
-                self.tensors[place] = tensors
+                self.cache_outline = self.cache.outline(self.call.check)
                 raise _Leave
-            if place in self.carried:  # what follows may write to the output
-                self.tensors[place] = [tensor.clone() for tensor in tensors]
         return output
 
     def expect(self, name: str | None) -> None:
@@ -237,25 +285,40 @@ class _StageForward:
 
     def message(self) -> Message:
         state, blocks = self.call.state, tuple(f"{name}." for name in self.calls[self.start : self.stop])
-        changes = {} if state is None else state.changes(exact_in=lambda name: f"{name}.".startswith(blocks))
-        for place in range(self.start, self.stop) if changes else ():
-            own = {slot: value for slot, value in changes.items() if f"{slot[0]}.".startswith(f"{self.calls[place]}.")}
-            self.traces[place] = self.traces[place]._replace(changes=pack(sendable(own)).outline if own else None)
-        carried = [(place, self.tensors[place]) for place in sorted(self.carried)]
-        note = (self.traces, [(place, len(tensors)) for place, tensors in carried])
+        written = {} if state is None else state.written(exact_in=lambda name: f"{name}.".startswith(blocks))
+        for place in range(self.start, self.stop) if written else ():
+            own = {slot: value for slot, value in written.items() if f"{slot[0]}.".startswith(f"{self.calls[place]}.")}
+            self.traces[place] = self.traces[place]._replace(written=pack(own).outline if own else None)
+        carried = [(source, self.tensors.get(source, [])) for source in sorted(self.carried)]
+        note = (self.traces, [(source, len(tensors)) for source, tensors in carried], self.cache_outline)
         return Message(note, [tensor for _, tensors in carried for tensor in tensors])
 
-    def _skipped(self, place: int) -> Any:
+    def _packed(self, value: Any, kind: str, containers: Containers) -> bytes:
+        source = Source(kind, self.place - 1)
+        outline, tensors = pack(value, self.call.check if source in self.carried else None, containers.paths)
+        if source in self.carried:  # what follows may write to them
+            self.tensors[source] = tensors if self.place == self.stop else [tensor.clone() for tensor in tensors]
+        return outline
+
+    def _unpacked(self, outline: bytes, kind: str, containers: Containers) -> Any:
+        source = Source(kind, self.place - 1)
+        # Copied, since the model may write to it and a received tensor is a leaf.
+        tensors = [each.clone() for each in self.tensors[source]] if source in self.tensors else _missing(*source)
+        return unpack(outline, tensors, self.call.meshes, containers.objects)
+
+    def _skipped(self, place: int, containers: Containers) -> Any:
         """Does what the model could notice of a block that an earlier stage has run."""
-        call, (outline, generators, changes) = self.call, self.traces[place]
+        call, (output, side, generators, written) = self.call, self.traces[place]
         call.skip_block()
         if generators is not None:
             set_host_state(generators)
-        if changes is not None and call.state is not None:
-            call.state.show(unpack(changes, _missing("inside", place), call.meshes))
-        if place in self.tensors:  # copied, since the model may write to it and a received tensor is a leaf
-            return unpack(outline, [tensor.clone() for tensor in self.tensors[place]], call.meshes)
-        return unpack(outline, _missing("output", place), call.meshes)
+        if written is not None and call.state is not None:
+            call.state.show(unpack(written, _missing("hidden", place), call.meshes))
+        if side is not None:
+            containers.apply(self._unpacked(side, "side", containers))
+        if self.place == self.start:
+            self.cache.catch_up(self.cache_outline)
+        return self._unpacked(output, "output", containers)
 
 
 def sendable(changes: Changes) -> Changes:

@@ -1,6 +1,6 @@
 """Stands between a model and its blocks for the length of one forward."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,6 +15,14 @@ from shardwise.training.microbatching.taint import Taint, mark
 from shardwise.training.models.blocks import Block
 
 Visit = Callable[[Block, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Source(NamedTuple):
+    """Where a value comes from, the batch apart."""
+
+    # A "weight"; a call's "output"; its "side" effects; what left it in a "hidden" way; or a stage's "cache".
+    kind: str
+    number: int  # of the entry, the call or the stage
 
 
 class Stubs:
@@ -68,8 +76,10 @@ class PackedOutput(NamedTuple):
     tensors: list[Tensor]  # of a DTensor, the local shard, still in its graph
 
 
-def pack(value: Any, check: Callable[[Tensor], None] | None = None) -> PackedOutput:
-    """`check` sees each tensor first."""
+def pack(
+    value: Any, check: Callable[[Tensor], None] | None = None, known: Mapping[int, Any] | None = None
+) -> PackedOutput:
+    """`check` sees each tensor first. Objects that are `known`, by id, are only named."""
 
     def describe(tensor: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
         if check is not None:
@@ -80,10 +90,15 @@ def pack(value: Any, check: Callable[[Tensor], None] | None = None) -> PackedOut
             sharding = (tuple(layout.shape), layout.shardings, layout.partial, layout.strides, layout.mesh.shape)
         return tensor, (tuple(tensor.shape), tensor.dtype, tensor.device.type, sharding)
 
-    return PackedOutput(*dump_outline(value, describe))
+    return PackedOutput(*dump_outline(value, describe, known))
 
 
-def unpack(outline: bytes, tensors: Sequence[Tensor] | Taint, meshes: Sequence[DeviceMesh] = ()) -> Any:
+def unpack(
+    outline: bytes,
+    tensors: Sequence[Tensor] | Taint,
+    meshes: Sequence[DeviceMesh] = (),
+    known: Mapping[Any, Any] | None = None,
+) -> Any:
     """The value again, with each DTensor on the one of `meshes` that has its mesh's shape.
 
     With a taint in place of the tensors, marked zeros stand in for them.
@@ -97,4 +112,4 @@ def unpack(outline: bytes, tensors: Sequence[Tensor] | Taint, meshes: Sequence[D
             tensor = wrap(tensor, Layout(next(mesh for mesh in meshes if mesh.shape == grid), *layout))
         return mark(tensor, tensors) if isinstance(tensors, Taint) else tensor
 
-    return load_outline(outline, rebuild)
+    return load_outline(outline, rebuild, known)
