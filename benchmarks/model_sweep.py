@@ -31,6 +31,7 @@ NOT_BUILT = "not built"  # the shrunk model does not train on one device
 # For each family, a function that lists its models, and one that builds a model, its batch and perhaps a loss_fn.
 FAMILIES = {
     "causal": (tiny_models.causal_models, tiny_models.build_causal),
+    "diffusion": (tiny_models.diffusion_models, tiny_models.build_diffusion),
     "others": (tiny_models.other_models, tiny_models.build_other),
 }
 
