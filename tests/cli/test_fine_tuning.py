@@ -172,12 +172,17 @@ def test_the_built_in_model_packs(mesh, shardwise, chats):
     assert "--train-on assistant" in plain[2]
 
 
-def test_a_model_that_mixes_packed_documents_is_refused(shardwise, model, chats, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "more"),
+    [("bloom", {}), ("mixtral", {"output_router_logits": True, "intermediate_size": 8, "num_key_value_heads": 2})],
+)
+def test_a_model_whose_loss_would_change_is_not_packed(family, more, shardwise, model, chats, tmp_path):
     import transformers
 
-    folder = shutil.copytree(model, tmp_path / "bloom")
-    config = transformers.BloomConfig(vocab_size=14, hidden_size=16, n_layer=1, n_head=2)
-    transformers.BloomForCausalLM(config).save_pretrained(folder)
+    folder = shutil.copytree(model, tmp_path / family)
+    sizes = {"vocab_size": 14, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, **more)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     assert "Leave --pack out" in shardwise("train", folder, "--data", chats, "--pack", "--mesh", "dp=1")[2]
 
 

@@ -11,6 +11,8 @@ from shardwise.cli.sources import Source
 @torch.no_grad()
 def check_packing(model: Any, source: Source, length: int, dtype: torch.dtype, device: torch.device) -> None:
     """A document must get the same logits after another as before it. Recurrent layers and ALiBi masks fail this."""
+    if getattr(getattr(model, "config", None), "output_router_logits", False):  # a packed batch has no padding mask
+        raise ValueError(f"The router loss of {source.name} would count the padding of --pack. Leave --pack out.")
     tokens = source.tokenize("Every rank holds a piece of the tensor, and the mesh sums every row.")
     size = max(1, min(length, len(tokens)) // 2)
     first, second = (Sample(part, part) for part in ((tokens * 2)[:size], (tokens * 2)[size : 2 * size]))
