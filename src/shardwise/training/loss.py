@@ -1,5 +1,6 @@
 """What a step needs to know of a loss: whether it is one, what weight it has, and what it learns by itself."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,10 @@ from shardwise.trees import leaves
 
 LossFn = Callable[[Any, Mapping[str, Any]], Any]
 WeightFn = Callable[[Mapping[str, Any]], Any]
+
+
+class CallsModel(functools.partial[Any]):
+    """A `loss_fn` that takes only the batch and calls the model itself, as a trainer's own step does."""
 
 
 def named_losses(loss: Any, loss_fn: LossFn | None, trains: bool) -> dict[Any, Tensor]:

@@ -1,6 +1,7 @@
 """Gives its own methods to a peft model that is wrapped round a model on a mesh.
 
 Without them, peft would hand each call on to the inner model, which knows nothing of the wrapper's names and weights.
+DistributedDataParallel is refused as a wrapper.
 """
 
 import dataclasses
@@ -26,6 +27,12 @@ def watch_wrappers() -> None:
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is not None and isinstance(parent, nn.parallel.DistributedDataParallel) and states_in(child):
+        raise ShardwiseError(
+            "This model is on a mesh, which already sums its gradients, so it cannot be wrapped in "
+            "DistributedDataParallel. Give the mesh a dp axis instead. With transformers or TRL, pass the plain model "
+            "to shardwise.hf.Trainer or shardwise.hf.with_mesh(SFTTrainer), with mesh=."
+        )
     if child is not None and huggingface.is_peft_class(type(parent)) and states_in(child):
         # Partials, so that a deep copy of the wrapper has methods of its own.
         vars(parent).update({name: functools.partial(method, parent) for name, method in _METHODS.items()})

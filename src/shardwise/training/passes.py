@@ -65,6 +65,7 @@ class Task:
     trains: bool
     outer: OuterWeights
     loss_fn: LossFn | None = None
+    calls_model: bool = False  # whether `loss_fn` runs in place of the model
     weights: list[float] | None = None  # of the microbatches, if each is seen alone
     watch: Watch | None = None
     modules: ModuleState | None = None
@@ -232,6 +233,8 @@ class Passes:
             task.modules,
             task.gives_loss,
         )
+        if task.calls_model:
+            call = call._replace(function=task.loss_fn, args=[inputs], kwargs={})  # type: ignore[arg-type]
         with (
             self._surroundings(stage, microbatch, forward),
             parts.randomness.forward(task.start.seed, 0 if task.in_time else microbatch),
@@ -290,9 +293,10 @@ class Passes:
 
     def _loss(self, output: Any, inputs: Any, forward: Forward, is_last: bool, ops: list[SeenLoss]) -> "_Loss":
         task, watch = self._task, self._task.watch
-        loss = (
-            own_loss(output) if task.loss_fn is None else task.outer.watch(task.loss_fn, output, inputs, task.in_time)
-        )
+        if task.loss_fn is None:
+            loss = own_loss(output)
+        else:
+            loss = output if task.calls_model else task.outer.watch(task.loss_fn, output, inputs, task.in_time)
         named = named_losses(loss, task.loss_fn, task.trains)
         if watch is not None:
             named = {name: watch.kept(value) for name, value in named.items()}

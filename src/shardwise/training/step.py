@@ -16,7 +16,7 @@ from shardwise.training import gradients, mixed_precision
 from shardwise.training.batch import Batch, Passing
 from shardwise.training.batch_check import Start, agreed_start
 from shardwise.training.fsdp.hooks import GatheredWeights
-from shardwise.training.loss import LossFn, OuterWeights, WeightFn, given_weights
+from shardwise.training.loss import CallsModel, LossFn, OuterWeights, WeightFn, given_weights
 from shardwise.training.models.signature import Signature, keep_padding
 from shardwise.training.passes import Parts, Task, own_forward_of
 from shardwise.training.pipeline.stages import Stages
@@ -150,7 +150,8 @@ class Steps:
         own = Start(self._parts.randomness.begin_step(), host_state(), batch.most_microbatches)
         start = agreed_start(self._state.everyone, batch, own)
         microbatches = min(self._plan.schedule.microbatches, start.most_microbatches) if gives_loss else 1
-        return Task(batch, start, microbatches, gives_loss, trains, OuterWeights(self._state), loss_fn)
+        calls_model = isinstance(loss_fn, CallsModel)
+        return Task(batch, start, microbatches, gives_loss, trains, OuterWeights(self._state), loss_fn, calls_model)
 
     def _from_last_stage(self, output: Any) -> Any:
         pipeline, last = self._state.pipeline, self._plan.schedule.rank_of(self._plan.schedule.stages - 1)
