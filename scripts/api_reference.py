@@ -14,7 +14,7 @@ import torch
 import shardwise as sw
 
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
-MODULES = ["", ".collectives", ".pipelining", ".sequence", ".testing", ".compat.xla", ".compat.fastvideo"]
+MODULES = ["", ".collectives", ".pipelining", ".sequence", ".hf", ".testing", ".compat.xla", ".compat.fastvideo"]
 MODEL = "A parallelized model"
 WIDTH = 120
 INTRODUCTION = """# API reference
