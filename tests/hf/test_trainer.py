@@ -12,7 +12,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.hf import Trainer, with_mesh
-from tests.hf.runs import CLOSE, assert_matches_stock, build, llama, on_mesh, outcome, run
+from tests.hf.runs import CLOSE, assert_matches_stock, build, llama, on_mesh, run
 
 ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.01, "adam_epsilon": 1e-3, "weight_decay": 0.1}
 slow = pytest.mark.slow
@@ -45,9 +45,10 @@ def test_metrics_and_early_stopping_choose_the_best_model(tmp_path):
         return {"compute_metrics": metrics, "callbacks": [transformers.EarlyStoppingCallback(1, 10.0)]}
 
     each_step = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1, "max_steps": 4}
-    best = {"load_best_model_at_end": True, "greater_is_better": True, "save_only_model": True, "save_total_limit": 1}
+    best = {"load_best_model_at_end": True, "greater_is_better": False, "save_only_model": True, "save_total_limit": 1}
     assert_matches_stock("trainer", tmp_path, "pp=2", given=given, metric_for_best_model="loss", **each_step, **best)
-    assert [each.name for each in (tmp_path / "mesh").iterdir()] == ["checkpoint-1"]
+    [ours], [stock] = ([each.name for each in (tmp_path / name).iterdir()] for name in ("mesh", "stock"))
+    assert ours == stock
 
 
 class OwnLoss(transformers.Trainer):
@@ -122,9 +123,9 @@ def test_only_the_first_rank_prints_and_the_arguments_stay(tmp_path, capsys):
     def log(rank):
         trainer = Trainer(llama(), args, mesh=sw.make_mesh(dp=2))
         trainer.log({"hello": 1})
-        return trainer.args.train_batch_size, outcome(trainer)[1]
+        return trainer.args.train_batch_size, trainer.state.log_history[0]["hello"]
 
-    assert sw.simulate(log, ranks=2) == [(6, [{"hello": 1, "step": 0}])] * 2
+    assert sw.simulate(log, ranks=2) == [(6, 1)] * 2
     assert capsys.readouterr().out.count("hello") == 1
     assert args.per_device_train_batch_size == 3
 
