@@ -1,6 +1,7 @@
 """What a trainer does round its steps: checkpoints, metrics, callbacks, a subclass's own loss, and refusals."""
 
 import random
+import types
 
 import peft
 import pytest
@@ -55,20 +56,21 @@ class OwnLoss(transformers.Trainer):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.calls, self.notes, self.total = 0, {"train": {"losses": []}}, torch.zeros(())
-        self.noise = random.Random(0)
+        self.noise, self.meter = random.Random(0), types.SimpleNamespace(count=0)
 
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         labels = inputs.pop("labels")
         output = model(**inputs)
         loss = F.cross_entropy(output.logits.flatten(0, 1), labels.flatten()).sqrt() / (1 + self.calls)
         self.calls += 1
+        self.meter.count += 1
         loss = loss * (1 + self.noise.random())
         self.total += 1
         self.notes["train"]["losses"].append(loss.detach())
         return (loss, output) if return_outputs else loss
 
     def log(self, logs, start_time=None):
-        noted = sum(each.item() for each in self.notes["train"]["losses"])
+        noted = self.meter.count + sum(each.item() for each in self.notes["train"]["losses"])
         super().log(logs | {"calls": self.calls, "total": self.total.item(), "noted": noted}, start_time)
 
 

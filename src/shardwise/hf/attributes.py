@@ -3,23 +3,28 @@
 A step computes the loss for each microbatch, and only on the last stage. The notes must be taken once, on every rank.
 """
 
+import random
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from shardwise import collectives
 from shardwise.tensor.dtensor import DTensor
+from shardwise.training.microbatching.captured import is_helper
 from shardwise.training.state import State
 from shardwise.trees import equal, map_leaves
 
 _Path = tuple[Any, ...]
-_DATA = ("train_dataset", "eval_dataset")
+_DATA = ("train_dataset", "eval_dataset", "data_collator", "processing_class")
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _ABSENT = object()
 
 
 class Attributes:
-    """A trainer's attributes, and the dicts and lists in them, as they were when a step began."""
+    """A trainer's attributes, and the dicts, lists and user's objects in them, as they were when a step began."""
 
     def __init__(self, trainer: Any) -> None:
         self._tables = {path: (table, table.copy()) for path, table in _tables((), vars(trainer), set())}
@@ -59,6 +64,8 @@ class Attributes:
                 yield path, table
 
     def _differs(self, value: Any, start: Any) -> bool:
+        if isinstance(value, _GENERATORS):
+            return True
         return value is not start or (id(value) in self._tensors and not equal(*self._tensors[id(value)]))
 
 
@@ -70,8 +77,9 @@ def _tables(path: _Path, table: Any, seen: set[int]) -> Iterator[tuple[_Path, An
     seen.add(id(table))
     yield path, table
     for key, value in table.items() if isinstance(table, dict) else enumerate(table):
-        if isinstance(value, dict | list) and id(value) not in seen and (path or key not in _DATA):
-            yield from _tables((*path, key), value, seen)
+        inner = vars(value) if is_helper(value) else value
+        if isinstance(inner, dict | list) and id(inner) not in seen and (path or key not in _DATA):
+            yield from _tables((*path, key), inner, seen)
 
 
 def _refill(table: Any, content: Any) -> None:
