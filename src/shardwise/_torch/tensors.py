@@ -39,6 +39,10 @@ def version(tensor: Tensor) -> int | None:
     return tensor._version
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def owns_storage(tensor: Tensor) -> bool:
     """Whether no other tensor is a view of the same memory. The storage's Python object counts as one user."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise._torch.tensors import version
+from shardwise._torch.tensors import is_view, version
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.redistribute import combine, move
 
-_SHARE_OF = "_shardwise_share_of"  # on a gradient's storage: the mesh and axes whose ranks have shares of one value
+_SHARE_OF = "_shardwise_share_of"  # on a gradient's storage: its owner, and the axes whose ranks have shares of one value
 
 
 def gradient_layout(layout: Layout) -> Layout:
@@ -54,14 +54,14 @@ def own_share(grad: Tensor, owner: Layout, axes: tuple[int, ...]) -> Tensor:
     """This rank's `share` of `grad`, which the replicas along `axes` have in common. `known_gradient` can tell it."""
     grad = grad * share(owner, axes)
     if grad.layout is torch.strided:
-        setattr(grad.untyped_storage(), _SHARE_OF, (owner.mesh, axes, version(grad)))
+        setattr(grad.untyped_storage(), _SHARE_OF, (owner, axes, version(grad)))
     return grad
 
 
 def known_gradient(grad: Tensor, owner: Layout) -> tuple[Tensor, Layout]:
     """The true gradient for `owner` and its layout, from the one that autograd holds. It never communicates.
 
-    It is replicated along the axes where `grad` is still what `own_share` made, or a view of it, and a
+    It is replicated along the axes where `grad` is still what `own_share` made, and a
     partial sum along the other replicated ones. Adding to a share, as autograd does for a second use, ends that.
     """
     axes = common_axes(grad, owner)
@@ -69,12 +69,19 @@ def known_gradient(grad: Tensor, owner: Layout) -> tuple[Tensor, Layout]:
 
 
 def common_axes(grad: Tensor, owner: Layout) -> tuple[int, ...]:
-    """The axes along which `grad` is known to be the replicas' shares of one value."""
-    if grad.layout is torch.strided and not torch.is_grad_enabled():
-        mesh, axes, made = getattr(grad.untyped_storage(), _SHARE_OF, (None, (), None))
-        if mesh is owner.mesh and made is not None and made == version(grad) and {*axes} <= {*owner.replicated}:
-            return axes
-    return ()
+    """The axes along which `grad` is known to be the replicas' shares of one value.
+
+    All ranks must give one answer. Whether an op's backward makes a view or a copy depends on the shape of the shard,
+    so a view counts only where every rank holds the whole tensor.
+    """
+    if grad.layout is not torch.strided or torch.is_grad_enabled():
+        return ()
+    source, axes, made = getattr(grad.untyped_storage(), _SHARE_OF, (None, (), None))
+    if source is None or source.mesh is not owner.mesh or made is None or made != version(grad):
+        return ()
+    direct = source.matches(owner) and not is_view(grad)
+    whole = all(axis in axes for axis, ranks in enumerate(owner.mesh.shape) if ranks > 1)
+    return axes if (direct or whole) and {*axes} <= {*owner.replicated} else ()
 
 
 def enter(plain: Tensor, layout: Layout) -> Tensor:
