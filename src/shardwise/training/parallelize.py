@@ -77,6 +77,7 @@ def parallelize(
         subfolder: Where in `weights` the files are, such as "transformer" in a diffusers pipeline.
     """
     _check_model(model, weights)
+    huggingface.register_recorded_outputs(model)
     sizes, world = _axis_sizes(mesh), mesh._world
     device = world.device if world.device.type == mesh.device_type else torch.device(mesh.device_type)
     infos = tensor_infos(model)

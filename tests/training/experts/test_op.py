@@ -29,11 +29,11 @@ def simulate(function, model, mesh, **options):
 
 @pytest.mark.parametrize("mesh", ["dp=2", "ep=3", "tp=2", "ep=2,pp=2"])
 def test_a_step_is_that_of_one_device(mesh):
-    assert_trains_alike(build("gpt_oss", output_router_logits="pp" not in mesh), mesh, batches()[:1])
+    assert_trains_alike(build("gpt_oss"), mesh, batches()[:1])
 
 
 @slow
-@pytest.mark.parametrize("mesh", ["ep=2", "ep=3", "fsdp=2,ep=2"])
+@pytest.mark.parametrize("mesh", ["ep=2", "ep=3", "ep=2,pp=2", "fsdp=2,ep=2"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_three_steps_with_the_router_loss(family, mesh):
     assert_trains_alike(build(family), mesh)

@@ -106,6 +106,15 @@ def is_transformers_model(module: nn.Module) -> bool:
     return hasattr(type(module), "base_model_prefix") and hasattr(type(module), "_init_weights")
 
 
+def register_recorded_outputs(model: nn.Module) -> None:
+    """Only `__init__` does this, so a model that was pickled to a new process would silently lose its router loss."""
+    for module in filter(is_transformers_model, model.modules()):
+        from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
+
+        if not _CAN_RECORD_REGISTRY.get(module):
+            _CAN_RECORD_REGISTRY[module] = module._can_record_outputs
+
+
 def slow_imports(model_type: str) -> tuple[str, ...]:
     """The modules that building a model of this type, and its tokenizer, will import."""
     own = [f"{model_type}.modeling_{model_type}"] if model_type.isidentifier() else []
