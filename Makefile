@@ -7,7 +7,7 @@ READY := $(VENV)/.installed
 PYTEST := OMP_NUM_THREADS=1 timeout -s KILL 1800 $(BIN)/pytest -q -n 2 --dist loadfile
 BENCHMARKS ?= collectives ops steps porting schedules scaling fsdp_memory sequence_memory data_memory saving
 
-.PHONY: run test test-slow test-all lint docs bench op-sweep model-sweep soak sanitize backend-suite test-install test-latest-torch
+.PHONY: run test test-slow test-all lint docs bench op-sweep model-sweep gpu-check soak sanitize backend-suite test-install test-latest-torch
 
 run: $(READY)
 	$(BIN)/shardwise train
@@ -42,6 +42,10 @@ op-sweep: $(READY)
 
 model-sweep: $(READY)
 	timeout -s KILL 7200 $(BIN)/python benchmarks/model_sweep.py --json build/model_sweep.json
+
+# It installs nothing, so that it tests the PyTorch that came with the machine.
+gpu-check:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} timeout -s KILL 480 $(PYTHON) scripts/gpu_check.py $(GPU_CHECK)
 
 soak: $(READY)
 	SHARDWISE_SINGLE_COPY=1 timeout -s KILL 3600 $(BIN)/python scripts/soak.py
