@@ -7,6 +7,8 @@ import torch
 from tests.cuda.stand_in import backend
 
 _library = backend.library()
+# Made up, for libraries that choose a kernel by them.
+_SIZES = {"memory_clock_rate": 2_000_000, "memory_bus_width": 4096, "multi_processor_count": 128}
 
 
 def _set_device(device):
@@ -23,7 +25,9 @@ def _exchange_device(index):
 
 def _properties(device=None):
     index = device if device is None or isinstance(device, int) else torch.device(device).index
-    return SimpleNamespace(uuid=f"stand-in-{_library.current_index() if index is None else index}", major=9, minor=0)
+    return SimpleNamespace(
+        **_SIZES, uuid=f"stand-in-{_library.current_index() if index is None else index}", major=9, minor=0
+    )
 
 
 def _clone_storage(storage):

@@ -1,6 +1,6 @@
-"""CUDA's fused attention ops, and Triton's launches. Each counts as one kernel.
+"""The ops that only CUDA has, such as fused attention, and Triton's launches. Each counts as one kernel.
 
-The ops assert what the real kernels assume of their operands, according to PyTorch's source, and follow their
+The attention ops assert what the real kernels assume of their operands, according to PyTorch's source, and follow their
 conventions: how a causal mask is aligned, how the log-sum-exp is padded, and the strides of the output.
 """
 
@@ -122,6 +122,12 @@ def _efficient_backward(grad, query, key, value, bias, output, log_total, _, __,
     return *_backward(grad, query, key, value, bias, output, log_total, diagonal, scale), None
 
 
+@one_kernel()
+def _histc(x, *args):
+    """CUDA's takes integers too, and the CPU's does not."""
+    return x.cpu().to(x.dtype if x.is_floating_point() else torch.float64).histc(*args).to(x)
+
+
 class _TritonFinder(importlib.abc.MetaPathFinder):
     """Importing Triton takes long, so its interpreter is changed only once somebody does."""
 
@@ -141,6 +147,7 @@ class _TritonFinder(importlib.abc.MetaPathFinder):
 
 
 def install():
+    _library.impl("histc", _histc)
     _library.impl("_scaled_dot_product_flash_attention", _flash)
     _library.impl("_scaled_dot_product_flash_attention_backward", _flash_backward)
     _library.impl("_scaled_dot_product_efficient_attention", _efficient)
