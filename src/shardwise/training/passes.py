@@ -27,7 +27,7 @@ from shardwise.training.fsdp.hooks import GatheredWeights
 from shardwise.training.loss import LossFn, OuterWeights, count_of_targets, named_losses
 from shardwise.training.microbatching.axis import Missing, Pending, TimeMesh, Whole, is_timed
 from shardwise.training.microbatching.forward import Forward
-from shardwise.training.microbatching.module_state import Changes, ModuleState
+from shardwise.training.microbatching.module_state import Changes, ModuleState, is_write
 from shardwise.training.microbatching.taint import Level, TaintedPlain, taint_of
 from shardwise.training.microbatching.totals import Totals
 from shardwise.training.microbatching.watch import Watch
@@ -149,8 +149,9 @@ class Passes:
         ):
             yield
         if task.modules is not None and is_first and microbatch == self._last[stage] and stage in self.report.changes:
-            changes = task.modules.changes().items()
-            self.report.changes[stage] |= {slot: value for slot, value in changes if _is_final(value)}
+            changes, earlier = task.modules.changes(), self.report.changes[stage]
+            earlier = {slot: value for slot, value in earlier.items() if slot in changes or not is_write(value)}
+            self.report.changes[stage] = earlier | {slot: value for slot, value in changes.items() if _is_final(value)}
 
     @contextmanager
     def _catching(self, stage: int, decides: bool = True) -> Iterator[None]:
@@ -263,8 +264,9 @@ class Passes:
             return value
 
         changes: Changes = {}
-        ended = modules.changes(exact_in=lambda _: is_last)
-        if self._task.trains and not self._recomputes:
+        resumes = self._task.trains and not self._recomputes  # then the last backward tells what was really written
+        ended = modules.changes(exact_in=lambda _: is_last and not resumes)
+        if resumes:
             self._ends[stage, microbatch] = [ended, ended]
         for slot, value in ended.items():
             value = map_leaves(kept, value) if isinstance(value, Tensor | tuple | list | dict) else value

@@ -248,6 +248,11 @@ class _Written(tuple[Tensor]):
         return super().__new__(cls, (items,) if isinstance(items, Tensor) else items)
 
 
+def is_write(change: Any) -> bool:
+    """Whether a value of `Changes` stands for a tensor that was changed in place."""
+    return type(change) is _Written
+
+
 class _Copy:
     def __init__(self, original: Tensor) -> None:
         self.original = original
