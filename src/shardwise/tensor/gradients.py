@@ -15,7 +15,7 @@ from shardwise._torch.tensors import is_view, version
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.redistribute import combine, move
 
-_SHARE_OF = "_shardwise_share_of"  # on a gradient's storage: its owner, and the axes whose ranks have shares of one value
+_SHARE_OF = "_shardwise_share_of"  # on a gradient's storage: its owner, and the axes with shares of one value
 
 
 def gradient_layout(layout: Layout) -> Layout:
