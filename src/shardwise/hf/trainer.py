@@ -87,7 +87,7 @@ class Inner(transformers.Trainer):
         super().create_accelerator_and_postprocess()
         if self.accelerator.distributed_type != DistributedType.NO or self.is_fsdp_enabled:
             raise ValueError("Accelerate is set up for DeepSpeed or FSDP. Start the job with `shardwise run` instead.")
-        self.accelerator.prepare_model = functools.partial(_left_alone, self.accelerator._models)
+        self.accelerator.prepare_model = functools.partial(_left_alone, self.accelerator)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         if not self._takes_steps:
@@ -195,7 +195,7 @@ def _in_bfloat16(forward: Callable[..., Any], device_type: str, /, *args: Any, *
         return convert_to_fp32(forward(*args, **kwargs))
 
 
-def _left_alone(prepared: list[nn.Module], model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+def _left_alone(accelerator: Any, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     """Accelerate would move the whole model to the device, and wrap its forward."""
-    prepared.append(model)
+    accelerator._models.append(model)
     return model
