@@ -32,11 +32,13 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
 
 
-def llama(seed=0):
+def llama(seed=0, family="Llama", **settings):
     torch.manual_seed(seed)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=len(WORDS), initializer_range=0.2, tie_word_embeddings=True, **sizes)
-    return transformers.LlamaForCausalLM(config)
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=len(WORDS), initializer_range=0.2, tie_word_embeddings=True, **sizes, **settings
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def rows(kind, count, seed):

@@ -38,6 +38,22 @@ def test_a_checkpoint_resumes_on_another_mesh_and_its_library_opens_it(kind, lor
 
 
 @slow
+def test_a_run_with_dropout_resumes_exactly(tmp_path):
+    options = {"model": lambda: llama(attention_dropout=0.5), "max_steps": 3, "save_strategy": "steps", "save_steps": 1}
+    expected = on_mesh("trainer", tmp_path, "fsdp=2", **options)[0][0]
+    resumed = on_mesh("trainer", tmp_path, "fsdp=2", resume=str(tmp_path / "checkpoint-1"), **options)[0][0]
+    torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
+
+
+@slow
+def test_a_router_loss_counts_the_blocks_of_every_stage(tmp_path):
+    def mixture():
+        return llama(family="Mixtral", num_key_value_heads=2, num_local_experts=4, router_aux_loss_coef=1.0)
+
+    assert_matches_stock("sft", tmp_path, "pp=2", model=mixture)
+
+
+@slow
 def test_metrics_and_early_stopping_choose_the_best_model(tmp_path):
     def given(model):
         def metrics(prediction):
