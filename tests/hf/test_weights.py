@@ -4,7 +4,7 @@ import pytest
 
 from tests.hf.runs import KINDS, assert_matches_stock
 
-QUICK = {("trainer", "fsdp=2", False), ("sft", "tp=2", True), ("dpo", "pp=2", False)}
+QUICK = {("sft", "fsdp=2", False), ("dpo", "pp=2", False)}
 CASES = [
     pytest.param(kind, mesh, lora, marks=() if (kind, mesh, lora) in QUICK else pytest.mark.slow)
     for kind in KINDS
