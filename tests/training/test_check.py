@@ -119,3 +119,9 @@ def test_a_meta_model_with_a_loss_function(tmp_path):
 def test_a_loss_that_is_not_finite_does_not_pass():
     report = sw.check(Net(lambda x: x * torch.nan), rows(), "dp=2")
     assert not report.ok and "not finite" in str(report)
+
+
+@pytest.mark.parametrize(("mesh", "options"), [("dp=2", {}), ("dp=2", {"microbatches": 2}), ("pp=2", {})])
+def test_the_ranks_shares_of_the_work_add_up(mesh, options):
+    report = sw.check(small.seeded(small.Tagger, 4), small.tagging(8), mesh, loss_fn=small.cross_entropy, **options)
+    assert sum(report.work) == pytest.approx(1) and max(report.work) < 0.75

@@ -33,7 +33,7 @@ def counting() -> Iterator[Count]:
 
 def multiplications(name: str, args: tuple[Any, ...], result: Any) -> int:
     """Of one call of a primitive op."""
-    if name in PRODUCTS:
+    if (name := name.removesuffix("_")) in PRODUCTS:  # weights' gradients may be added in place
         return result.numel() * args[PRODUCTS[name]].shape[-1]
     if name == "_grouped_mm":  # with two matrices, the groups divide the inner length among them
         left, right = args[:2]
