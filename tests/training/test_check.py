@@ -8,6 +8,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 import shardwise as sw
 from tests import models
+from tests.training import small
 
 
 def centring():
