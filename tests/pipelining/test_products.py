@@ -117,7 +117,7 @@ def three_microbatches(function, way, prepare=lambda w: None, bias_shape=(4,), d
         given = [torch.randn_like(outputs[0])]
         waiting.append(products_in(outputs, given, set() if way == "autograd" else {id(w)}))
         found.append(bool(waiting[-1]))
-        gradients += whole_backward(outputs, given, [x], waiting[-1], put_off=way == "later")
+        gradients += whole_backward(outputs, given, [x], waiting[-1], defer=way == "later")
     for products in waiting:
         products.finish()
     return [*gradients, w.grad, b.grad], any(found)
@@ -172,7 +172,7 @@ def test_products_wait_for_finish_and_refuse_a_changed_operand():
     hidden = x * 2
     outputs, given = [F.linear(hidden, w)], [torch.ones(3, 2)]
     products = products_in(outputs, given, {id(w)})
-    assert whole_backward(outputs, given, [x], products, put_off=True)[0].tolist() == [[4, 4]] * 3
+    assert whole_backward(outputs, given, [x], products, defer=True)[0].tolist() == [[4, 4]] * 3
     assert w.grad is None
     hidden.detach().zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):

@@ -1,5 +1,7 @@
 """Batches that take another way than the dry run's, and steps that fail."""
 
+import collections
+
 import pytest
 import torch
 
@@ -81,7 +83,7 @@ def test_layer_drop():
 @pytest.mark.parametrize(("mesh", "failing"), [("pp=2", 0), ("pp=2", 1), ("pp=2,dp=2", 1), ("fsdp=2,pp=2", 3)])
 def test_after_an_exception_all_ranks_raise_and_the_next_step_is_right(mesh, failing, where, schedule):
     def steps(rank, model):
-        fuse = []
+        fuse = collections.deque()  # a list would count as state, which every microbatch starts from
 
         def burn(place):
             if place == where and fuse and fuse.pop():
