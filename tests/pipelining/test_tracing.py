@@ -231,7 +231,7 @@ def test_a_forward_that_treats_one_sample_apart(example):
         handed_on = pipe.get_stage_module(0)(x)
         torch.testing.assert_close(pipe.get_stage_module(1)(*as_tuple(handed_on)), module(x))
     losses = sw.simulate(body, (pipe, x), ranks=2)
-    torch.testing.assert_close(losses[0], torch.cat([module(x[:2]), module(x[2:])]).mean())
+    torch.testing.assert_close(losses[0], module(x).mean())
 
 
 @pytest.mark.parametrize(("limit", "example", "good", "bad"), [(4, 6, 9, 3), (2, 3, 4, 2), (2, 1, 2, 3)])
