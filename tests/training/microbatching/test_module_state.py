@@ -137,6 +137,12 @@ def test_state_advances_once_in_a_step(layer, mesh, options):
     assert assert_steps_match(model, BATCHES, mesh, small.cross_entropy, **options) == (3, [])
 
 
+@pytest.mark.parametrize("layer", [Drawing, Paired])
+def test_a_ranks_later_stage_leaves_the_state_of_its_earlier_one(layer):
+    model = small.seeded(small.Tagger, 4, layer)
+    assert_steps_match(model, BATCHES, "pp=2", small.cross_entropy, microbatches=3, schedule="zbv")
+
+
 @pytest.mark.parametrize(("mesh", "options"), [*MESHES, ("fsdp=2", {"microbatches": 2, "recompute": True})])
 @pytest.mark.parametrize("layer", [UsedAtOnce, Normed])
 def test_statistics_that_are_used_at_once_are_the_whole_batchs(layer, mesh, options):

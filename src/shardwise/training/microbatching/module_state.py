@@ -69,7 +69,7 @@ class ModuleState:
         self._note((PRIVATE, ""), variables, variables, _DEEPEST)
         self._originals = {place: table.copy() for place, table in self._tables.items()}
         self._views = [table.values() if isinstance(table, dict) else table for table in self._tables.values()]
-        self._ended: list[tuple[Any, Any]] = self._generators
+        self._ended: list[tuple[Any, Any]] = self._generators.copy()
         for each in self._tensors.values():
             self._show(each)
         self._captured.write()
@@ -91,7 +91,7 @@ class ModuleState:
                 continue
             if isinstance(value, tuple):  # which can hold no copies, so its tensors are set back in place
                 fixed = (each for each in value if type(each) is Tensor and _is_state(each))
-                self._fixed += [[each, each.clone(), None] for each in fixed]
+                self._fixed += [[each, *[each.clone()] * 2] for each in fixed]
             elif isinstance(value, Tensor):
                 if type(value) in (Tensor, DTensor) and _is_state(value):
                     self._tensors.setdefault(id(value), _Copy(value)).places.append((place, key))
@@ -142,10 +142,15 @@ class ModuleState:
         return dict(sorted(found.items(), key=lambda pair: repr(pair[0])))
 
     def keep_generators(self) -> None:
-        """Those that the modules own, and the tensors in tuples, end the step where they are now."""
-        self._ended = [(each, _GENERATORS[type(each)][0](each)) for each, _ in self._generators]
+        """Those that the modules own, and the tensors in tuples, end the step where this forward has moved them.
+
+        A rank may run several stages, and each leaves the others' at the start.
+        """
+        for place, (generator, first) in enumerate(self._generators):
+            if not _equal(now := _GENERATORS[type(generator)][0](generator), first):
+                self._ended[place] = generator, now
         for values in self._fixed:
-            values[2] = values[0].clone()
+            values[2] = values[0].where((values[0] != values[1]).any(), values[2])
 
     def show(self, changes: Changes) -> None:
         """Lets the running forward see what another rank's has done."""
@@ -183,7 +188,7 @@ class ModuleState:
             _refill(self._tables[place], self._originals[place])
         _set_generators(self._generators if changes is None else self._ended)
         for tensor, first, last in self._fixed:
-            tensor.data.copy_(first if changes is None or last is None else last)
+            tensor.data.copy_(first if changes is None else last)
         self._captured.write()
         for each in changes or ():
             self.apply(each)
@@ -304,6 +309,17 @@ def _same(table: Any, start: Any) -> bool:
     if isinstance(table, dict):
         return table.keys() == start.keys() and all(value is start[key] for key, value in table.items())
     return table == start if isinstance(table, set) else _identical(table, start)
+
+
+def _equal(first: Any, second: Any) -> bool:
+    """Compares two states of a generator."""
+    if isinstance(first, dict):
+        return _equal(tuple(first.values()), tuple(second.values()))
+    if isinstance(first, tuple):
+        return all(map(_equal, first, second))
+    if isinstance(first, Tensor | np.ndarray):
+        return np.asarray(first).tobytes() == np.asarray(second).tobytes()
+    return bool(first == second)
 
 
 def _refill(table: Any, content: Any) -> None:
