@@ -93,6 +93,7 @@ class Report:
     # Of the last stage, already weighted. On a GPU the number stays there, as a float64 tensor.
     losses: dict[Any, tuple[Any, torch.dtype]] = field(default_factory=dict)
     host_state: bytes | None = None  # after the last forward
+    generators: Changes = field(default_factory=dict)  # the states of the modules' own, likewise
     changes: dict[int, Any] = field(default_factory=dict)  # to modules, by stage
 
     @property
@@ -251,6 +252,8 @@ class Passes:
                 self._keep_changes(stage, microbatch)
         if is_last and stage == self._final_stage:
             self.report.host_state = host_state()
+            if task.modules is not None and stage:
+                self.report.generators = task.modules.moved_generators()
         return result
 
     def _keep_changes(self, stage: int, microbatch: int) -> None:

@@ -93,6 +93,9 @@ class Runner:
         # A rank that was seeded otherwise, as for its data loader, goes on where it was.
         ended = next(report.host_state for report in reports if report.host_state is not None)
         set_host_state(ended if own_generators == task.start.host_state else own_generators)
+        for rank, report in zip(self._peers(task), reports, strict=True):
+            if task.modules is not None and rank in state.pipeline.ranks:
+                task.modules.move_generators(report.generators)
         self._parts.randomness.end_step(any(each.drew for each in extras))
         for warning in (each.warning for each in extras):
             self._warn(warning)

@@ -137,6 +137,14 @@ def test_state_advances_once_in_a_step(layer, mesh, options):
     assert assert_steps_match(model, BATCHES, mesh, small.cross_entropy, **options) == (3, [])
 
 
+@pytest.mark.parametrize(("mesh", "schedule"), [("pp=3", "1f1b"), ("pp=2", "zbv")])
+def test_stages_draw_from_one_generator_in_turn(mesh, schedule):
+    model = small.seeded(small.Tagger, 4, Drawing)
+    for layer in model.layers:
+        layer.generator = model.layers[0].generator
+    assert_steps_match(model, BATCHES, mesh, small.cross_entropy, microbatches=3, schedule=schedule)
+
+
 @pytest.mark.parametrize("layer", [Drawing, Paired])
 def test_a_ranks_later_stage_leaves_the_state_of_its_earlier_one(layer):
     model = small.seeded(small.Tagger, 4, layer)

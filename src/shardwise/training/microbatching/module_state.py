@@ -57,6 +57,7 @@ class ModuleState:
         self._tables: dict[tuple[str, str], Any] = {}
         self._tensors: dict[int, _Copy] = {}  # by the original's id
         self._generators: list[tuple[Any, Any]] = []
+        self._owned: dict[Slot, tuple[Any, Any]] = {}  # those of them that modules hold, by place
         self._fixed: list[list[Any]] = []  # tensors in tuples, with their first values and their last
         self._holders: dict[int, str] = {}  # the first module in which each table was found
         self._captured = Captured(loss_fn, tuple(_GENERATORS))
@@ -98,6 +99,8 @@ class ModuleState:
             elif type(value) in _GENERATORS:
                 if type(value) is not np.ndarray or (value.size <= LARGEST_ARRAY and value.flags.writeable):
                     self._generators.append((value, _GENERATORS[type(value)][0](value)))
+                    if not name.startswith(PRIVATE):
+                        self._owned[name, path, key] = self._generators[-1]
             elif name == PRIVATE:  # where lists are logs, and helper objects are followed by name
                 if isinstance(value, dict) and depth and len(value) <= LARGEST_TABLE:
                     self._add((name, f"{path}[{key!r}]"), value, depth)
@@ -151,6 +154,14 @@ class ModuleState:
                 self._ended[place] = generator, now
         for values in self._fixed:
             values[2] = values[0].where((values[0] != values[1]).any(), values[2])
+
+    def moved_generators(self) -> Changes:
+        """The states of the modules' generators that the step has drawn from. Blocks of two stages may share one."""
+        states = {slot: _GENERATORS[type(each)][0](each) for slot, (each, _) in self._owned.items()}
+        return {slot: now for slot, now in states.items() if not _equal(now, self._owned[slot][1])}
+
+    def move_generators(self, states: Changes) -> None:
+        _set_generators([(self._owned[slot][0], state) for slot, state in states.items() if slot in self._owned])
 
     def show(self, changes: Changes) -> None:
         """Lets the running forward see what another rank's has done."""

@@ -222,6 +222,7 @@ class _Trace(NamedTuple):
     output: bytes  # an outline
     side: bytes | None  # an outline of its side effects
     host_state: bytes | None  # if it drew from Python's or NumPy's generator
+    generators: Changes | None = None  # in the stage's last block, the states of the modules' own
     written: bytes | None = None  # an outline of its modules' tensors that it has changed in place
 
 
@@ -286,6 +287,8 @@ class _StageForward:
     def message(self) -> Message:
         state, blocks = self.call.state, tuple(f"{name}." for name in self.calls[self.start : self.stop])
         written = {} if state is None else state.written(exact_in=lambda name: f"{name}.".startswith(blocks))
+        if state is not None and self.stop > self.start:
+            self.traces[-1] = self.traces[-1]._replace(generators=state.moved_generators())
         for place in range(self.start, self.stop) if written else ():
             own = {slot: value for slot, value in written.items() if f"{slot[0]}.".startswith(f"{self.calls[place]}.")}
             self.traces[place] = self.traces[place]._replace(written=pack(own).outline if own else None)
@@ -308,10 +311,12 @@ class _StageForward:
 
     def _skipped(self, place: int, containers: Containers) -> Any:
         """Does what the model could notice of a block that an earlier stage has run."""
-        call, (output, side, generators, written) = self.call, self.traces[place]
+        call, (output, side, generators, own_generators, written) = self.call, self.traces[place]
         call.skip_block()
         if generators is not None:
             set_host_state(generators)
+        if own_generators and call.state is not None:
+            call.state.move_generators(own_generators)
         if written is not None and call.state is not None:
             call.state.show(unpack(written, _missing("hidden", place), call.meshes))
         if side is not None:
