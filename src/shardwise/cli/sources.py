@@ -65,7 +65,7 @@ class Source(ABC):
     def logits(self, model: Any, inputs: Batch) -> Tensor:
         return model(**inputs).logits
 
-    def generate(self, model: Any, prompt: Tensor, count: int, axes: Collection[str]) -> list[int]:
+    def generate(self, model: Any, prompt: Tensor, count: int) -> list[int]:
         """The likeliest next tokens, up to `count` of them."""
         start = prompt.shape[1]
         tokens = nn.functional.pad(prompt, (0, count))  # one shape for all the calls
@@ -189,9 +189,7 @@ class Pretrained(Source):
     def decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens)
 
-    def generate(self, model: Any, prompt: Tensor, count: int, axes: Collection[str]) -> list[int]:
-        if "pp" in axes:  # peft's generate calls the model inside it, which is not the one that the pipeline runs
-            return super().generate(model, prompt, count, axes)
+    def generate(self, model: Any, prompt: Tensor, count: int) -> list[int]:
         options = {"max_new_tokens": count, "do_sample": False, "num_beams": 1, "use_cache": True}
         found = model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **options)
         return found[0, prompt.shape[1] :].tolist()

@@ -235,9 +235,7 @@ class _Rank:
         start = next(place for place, label in enumerate(labels) if label != IGNORED_LABEL)
         prompt = tokens[: start or min(_SAMPLED_TOKENS, len(tokens) // 2)][count - length :]
         with self._evaluating():
-            new = source.generate(
-                self.model, torch.tensor([prompt], device=current().device), count, self.training.sizes
-            )
+            new = source.generate(self.model, torch.tensor([prompt], device=current().device), count)
         self.display.line(f"Prompt: {data_report.abridged(source.decode(prompt))}")
         self.display.line(f"The model writes: {data_report.abridged(source.decode(new))}")
 
