@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from shardwise._torch import settings
+from shardwise._torch import onednn, settings
 
 TESTS = Path(__file__).parent
 SETTINGS = settings.PER_THREAD | settings.PROCESS_WIDE
@@ -19,6 +19,21 @@ def no_leaked_settings():
     leaks = [f"{name}: {old} -> {new}" for name, old, new in zip(SETTINGS, before, after, strict=True) if old != new]
     if leaks:
         pytest.fail(f"The test left settings of PyTorch changed. {'; '.join(leaks)}", pytrace=False)
+
+
+@pytest.fixture
+def onednn_calls(monkeypatch):
+    """Gives oneDNN the float32 products of every size, on any processor, and lists their sizes."""
+    calls, kernel = [], onednn._kernel
+
+    def listed(left, right, *others):
+        calls.append((*left.shape, len(right)))
+        return kernel(left, right, *others)
+
+    for name, value in {"IS_QUICKER": True, "_SMALLEST_PRODUCT": 1, "_SHORTEST_SIDE": 1, "_kernel": listed}.items():
+        monkeypatch.setattr(onednn, name, value)
+    monkeypatch.setattr("shardwise.tensor.rules.contraction.SMALLEST_WEIGHT", 1)
+    return calls
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m and -k deselect

@@ -7,6 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 import shardwise as sw
 from shardwise.tensor import zero_rows
+from shardwise.tensor.rules import contraction
 from tests.training import small
 from tests.training.test_fused_head import multiplications
 
@@ -14,6 +15,7 @@ from tests.training.test_fused_head import multiplications
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
     monkeypatch.setattr(zero_rows, "_SMALLEST_PRODUCT", 1)
+    monkeypatch.setattr(contraction, "SMALLEST_WEIGHT", 1)
 
 
 class Mixing(nn.Module):

@@ -23,6 +23,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 from torch.nn.modules.module import _has_any_global_hook as has_global_hooks
 
+from shardwise._torch import onednn
 from shardwise.errors import ShardwiseError
 
 __all__ = ["has_global_hooks", "make_fx"]
@@ -206,6 +207,29 @@ def define_ordered_op(schema: str, function: Callable[..., Any], on_fakes: Calla
 
 
 _LIBRARY = torch.library.Library("shardwise", "FRAGMENT")
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None and not left.is_contiguous():  # as for a weight's gradient
+        return onednn.outer_products(left.t(), right)
+    return onednn.product(left, right, bias)
+
+
+_LIBRARY.define("product(Tensor left, Tensor right, Tensor? bias) -> Tensor")
+_LIBRARY.impl("product", _product, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "shardwise::product", lambda left, right, _: left.new_empty(left.shape[0], right.shape[1]), lib=_LIBRARY
+)
+
+
+def run_node(target: Any, args: Any, kwargs: Any) -> Any:
+    """Calls a recorded op, but gives a large product the kernel that it has in an eager block."""
+    if target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and not kwargs:
+        *added, left, right = args
+        is_layer = all(each.shape == right.shape[1:] for each in added)
+        if is_layer and onednn.suits(left, left.shape[0], *right.shape):
+            return torch.ops.shardwise.product.default(left, right, *added or [None])
+    return target(*args, **kwargs)
 
 
 class Program(NamedTuple):

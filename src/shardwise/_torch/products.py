@@ -14,17 +14,19 @@ _nodes: Any = torch._C._functions
 
 
 class Use(NamedTuple):
-    """A node's use of a weight."""
+    """A node's use of a weight, to which its last edge leads."""
 
     weight: Tensor
-    edge: int  # the weight's place among the node's edges
     operand: Tensor  # what the weight met: the other matrix, or the indices
     transposed: bool = False
     padding: int | None = None  # the row of a table that gets no gradient
 
 
 class AddsInPlace(torch.autograd.Function):
-    """Its last input is a weight. If its node is given that leaf as `adds_to`, backward itself adds to its `.grad`."""
+    """Its last input is a weight. If its node is given that leaf as `adds_to`, backward itself adds to its `.grad`.
+
+    It may instead call the node's `hand_over` with a `Use` and the gradient, so that the product can be put off.
+    """
 
 
 def private_alias(weight: Tensor) -> Tensor:
@@ -61,7 +63,7 @@ def _product(node: Any, edges: Edges) -> Use | None:
         return None  # reading it might recompute a block, or communicate
     if transposed and not is_unwatched(node._saved_mat2):
         return None
-    return Use(child.variable, len(edges) - 1, node._saved_mat1 if with_bias else node._saved_self, transposed)
+    return Use(child.variable, node._saved_mat1 if with_bias else node._saved_self, transposed)
 
 
 def _lookup(node: Any, edges: Edges) -> Use | None:
@@ -70,7 +72,7 @@ def _lookup(node: Any, edges: Edges) -> Use | None:
     if not plain or not is_leaf(child) or _has_hooks(child):
         return None
     padding = node._saved_padding_idx  # -1 for none, which reads as an unsigned number
-    return Use(child.variable, 0, node._saved_indices, padding=padding if 0 <= padding < len(child.variable) else None)
+    return Use(child.variable, node._saved_indices, padding=padding if 0 <= padding < len(child.variable) else None)
 
 
 USE_IN: dict[type[Node], Callable[[Any, Edges], Use | None]] = {

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from shardwise._torch import graphs
+from shardwise._torch import graphs, onednn
 from shardwise._torch.products import (
     USE_IN,
     AddsInPlace,
@@ -45,7 +45,7 @@ class Products:
                     product = _Product(use)
                     if hook_alone(node, product.take):
                         self._products[node] = product
-                        edges = edges[: use.edge]
+                        edges = edges[:-1]
             elif kind not in harmless and issubclass(graphs.function_of(kind), AddsInPlace):
                 weight = weight_added_by(node, edges)
                 if weight is not None and id(weight) in weights and _takes_sums(weight):
@@ -71,24 +71,32 @@ class Products:
     def outweigh(self, inputs: Sequence[Tensor]) -> bool:
         """Whether these weights are most of the leaves other than `inputs`."""
         others = self._leaves.keys() - map(id, inputs)
-        own = {id(product.weight): product.weight.numel() for product in self._products.values()}
+        weights = [*(product.weight for product in self._products.values()), *self._adding.values()]
+        own = {id(weight): weight.numel() for weight in weights}
         return sum(own.values()) > sum(self._leaves[key].variable.numel() for key in others)
 
     def backward(self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], defer: bool) -> None:
         """A whole backward, but with `defer` the products wait for `finish`."""
         products, adding, leaves = self._products, self._adding, list(self._leaves.values())
         self._products, self._adding, self._leaves = {}, {}, {}
+        uses = list(products.values())
+
+        def hand_over(use: Use, gradient: Tensor) -> None:
+            uses.append(product := _Product(use))
+            product.begin(defer)
+            product.take(None, [gradient])
+
         for node, weight in adding.items():
-            node.adds_to = weight
-        for product in products.values():
+            node.adds_to, node.hand_over = weight, hand_over
+        for product in uses:
             product.begin(defer)
         wanted: list[Any] = [GradientEdge(node, 0) for node in (*leaves, *products, *adding)]
         try:
             torch.autograd.backward(outputs, gradients, inputs=wanted)
         finally:
             for node in adding:
-                node.adds_to = None
-        self._deferred = [product for product in products.values() if product.gradient is not None]
+                node.adds_to = node.hand_over = None
+        self._deferred = [product for product in uses if product.gradient is not None]
         # A leaf may have made one of those gradients its own, and the next backward would add to it.
         kept = {_memory_of(product.gradient) for product in self._deferred}
         for leaf in (node.variable for node in leaves if kept):
@@ -138,11 +146,8 @@ class _Product:
                 f"layer's input of shape {list(operand.shape)}, or its gradient. Use the op's out-of-place form."
             )
         if operand.is_floating_point():
-            left, right = (gradient.t(), operand) if self.transposed else (operand.t(), gradient)
-            if total is None:
-                weight.grad = torch.empty_like(weight).addmm_(left, right, beta=0)
-            else:
-                total.addmm_(left, right)
+            left, right = (gradient, operand) if self.transposed else (operand, gradient)
+            weight.grad = onednn.outer_products(left, right, total)
             return
         indices, rows = operand.flatten(), gradient.reshape(operand.numel(), weight.shape[1])
         if self.padding is not None:

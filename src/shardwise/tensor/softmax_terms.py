@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise._torch import onednn
 from shardwise._torch.graphs import graph_is_kept
 from shardwise._torch.products import AddsInPlace, private_alias
 from shardwise._torch.saving import write_count
@@ -61,8 +62,9 @@ def lazy_terms_of(lazy: Lazy, targets: Targets) -> Terms:
 
 
 def chunk_starts(rows: int, classes: int, device: torch.device) -> range:
+    """The width is a power of two, so that few shapes arise."""
     width = (_CPU_CHUNK if device.type == "cpu" and not stands_for_gpu() else _GPU_CHUNK) // max(rows, 1)
-    return range(0, max(classes, 1), max(width - width % 128, _NARROWEST_CHUNK))
+    return range(0, max(classes, 1), max(1 << width.bit_length() >> 1, _NARROWEST_CHUNK))
 
 
 def _widened(logits: Tensor) -> Tensor:
@@ -107,7 +109,7 @@ class _Facts(NamedTuple):
 
 
 def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, part: slice) -> Tensor:
-    return torch.nn.functional.linear(hidden, weight[part], None if bias is None else bias[part])
+    return onednn.product(hidden, weight[part].t(), None if bias is None else bias[part])
 
 
 class _Chunked(AddsInPlace):
@@ -151,12 +153,10 @@ class _Chunked(AddsInPlace):
                 part = slice(start, start + starts.step)
                 logits = kept[index] if index < len(kept) else _product(hidden, weight, bias, part)
                 of_logits = _chunk_gradient(logits, facts, Terms(*(each[index] for each in gradients)), start)
-                if of_hidden is not None and of_hidden.dtype == hidden.dtype:
-                    of_hidden.addmm_(of_logits, weight[part])
-                elif of_hidden is not None:
-                    of_hidden += of_logits @ weight[part]
+                if of_hidden is not None:
+                    of_hidden += onednn.product(of_logits, weight[part])
                 if of_weight is not None:
-                    of_weight[part].addmm_(of_logits.t(), hidden, beta=adds)
+                    onednn.outer_products(of_logits, hidden, of_weight[part], keep=adds)
                 if of_bias is not None:
                     of_bias[part] = of_logits.sum(0)
         if leaf is not None:

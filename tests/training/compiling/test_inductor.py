@@ -37,3 +37,14 @@ def test_an_empty_shard_in_mixed_precision():
     batches, rounding = [small.tagging(rows=1)] * 2, {"rtol": 0.02, "atol": 0.002}
     model = tagger(Block).float()
     assert_as_eager(model, "fsdp=2", batches, small.cross_entropy, tolerance=rounding, compute_dtype=torch.bfloat16)
+
+
+def test_large_products_keep_their_kernel(onednn_calls):
+    batch, model = small.tagging(), tagger(Block).float()
+    assert_as_eager(model, "fsdp=2", [batch], small.cross_entropy, tolerance={"rtol": 1e-5, "atol": 1e-5})
+    counts = []
+    for compiles in (False, True):
+        onednn_calls.clear()
+        small.step_on_mesh(model, batch, "fsdp=2", small.cross_entropy, compile=compiles)
+        counts.append(len(onednn_calls))
+    assert counts[0] == counts[1] > 0

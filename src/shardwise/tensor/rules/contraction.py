@@ -11,10 +11,10 @@ from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.layout import Layout
 from shardwise.tensor.lazy_logits import is_head, lazy_product
+from shardwise.tensor.local_linear import SMALLEST_WEIGHT, local_linear
 from shardwise.tensor.rules.autocast import in_low_precision
 from shardwise.tensor.rules.labelled import run_filled, through_copy
 from shardwise.tensor.solver import Dims, Labels, Shapes, equation, run, solve
-from shardwise.tensor.zero_rows import linear_on_shards, rows_may_be_zero
 
 _LINEAR = equation("... i, o i, o -> ... o", added=(2,))
 _DOT = equation("i, i ->")
@@ -51,8 +51,8 @@ def reversed_matmul(func: Op, input: Tensor, other: Tensor) -> Any:
     return run(_matmul, Tensor.matmul, (other, input))
 
 
-def _skipping_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    result = linear_on_shards(input, weight, bias)
+def _linear_on_shards(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result = local_linear(input, weight, bias)
     return torch.nn.functional.linear(input, weight, bias) if result is None else result
 
 
@@ -62,12 +62,14 @@ def linear(func: Op, input: Tensor, weight: Tensor, bias: Tensor | None = None) 
         product = input @ (weight.mT if weight.ndim > 1 else weight)
         return product if bias is None else product + bias
     if type(weight) is not DTensor or input.ndim < 2 or not is_head(*weight.shape):
-        return run(_LINEAR, _skipping_linear if rows_may_be_zero() else func, (input, weight, bias))
+        return run(
+            _LINEAR, _linear_on_shards if weight.shape.numel() >= SMALLEST_WEIGHT else func, (input, weight, bias)
+        )
     plan, shards = solve(_LINEAR, (input, weight, bias))
     shardings = [plan.shared.get(label, ()) for label in plan.labels.outputs[0]]
     layout = Layout(plan.mesh, (*input.shape[:-1], weight.shape[0]), shardings)
     lazy = None if plan.partial or layout.outside else lazy_product(shards[0], shards[1], shards[2], layout)
-    return plan.result(func(*shards), shards) if lazy is None else lazy
+    return plan.result(_linear_on_shards(*shards), shards) if lazy is None else lazy
 
 
 @rule("dot vdot")
@@ -110,8 +112,8 @@ def add_product(func: Op, *operands: Tensor, beta: Any = 1, alpha: Any = 1, **na
     operands += tuple(named[name] for name in names)
 
     def on_shards(added: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        is_layer = rows_may_be_zero() and (func.__name__, beta, alpha, added.shape) == ("addmm", 1, 1, right.shape[1:])
-        result = linear_on_shards(left, right, added, transposed=True) if is_layer else None
+        is_layer = (func.__name__, beta, alpha, added.shape) == ("addmm", 1, 1, right.shape[1:])
+        result = local_linear(left, right, added, transposed=True) if is_layer else None
         return func(added, left, right, beta=beta, alpha=alpha) if result is None else result
 
     return run_filled(_added_to, on_shards, operands, _ADDING[func.__name__])

@@ -133,7 +133,7 @@ def _replaying(graph: fx.Graph, constants: list[Any], differentiable: list[int])
         for node in nodes:
             if node not in values:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+                values[node] = compiler.run_node(node.target, args, kwargs)
 
     class Replay(torch.autograd.Function):
         @staticmethod
