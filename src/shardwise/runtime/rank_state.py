@@ -27,11 +27,19 @@ class Numerics:
     def capture(cls) -> "Numerics":
         return cls(torch.get_rng_state(), random.getstate(), np.random.get_state(False), torch.get_default_dtype())
 
-    def restore(self) -> None:
+    def restore(self, present: "Numerics | None" = None) -> None:
         torch.set_rng_state(self.torch_random)
         random.setstate(self.python_random)
-        np.random.set_state(self.numpy_random)
+        if present is None or not _same(present.numpy_random, self.numpy_random):
+            np.random.set_state(self.numpy_random)
         torch.set_default_dtype(self.default_dtype)
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Compares two states of NumPy's generator."""
+    if type(first) is dict:
+        return first.keys() == second.keys() and all(_same(value, second[key]) for key, value in first.items())
+    return first.tobytes() == second.tobytes() if type(first) is np.ndarray else first == second
 
 
 class RankState:
@@ -44,9 +52,11 @@ class RankState:
         self._filters = list(warnings.filters) if copy_filters else warnings.filters
         self._warning_hooks = {name: getattr(warnings, name) for name in _WARNING_HOOKS}
 
-    def restore(self) -> None:
-        self._numerics.restore()
-        settings.write(settings.PROCESS_WIDE, self._settings)
+    def restore(self, present: "RankState | None" = None) -> None:
+        """It is quicker with a snapshot of how things stand."""
+        self._numerics.restore(present and present._numerics)
+        if present is None or present._settings != self._settings:
+            settings.write(settings.PROCESS_WIDE, self._settings)
         torch.cuda.set_rng_state_all(self._cuda_random)
         filters_differ = warnings.filters != self._filters
         warnings.filters = self._filters

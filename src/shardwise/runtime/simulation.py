@@ -35,7 +35,13 @@ def simulate(fn: Callable[..., Result], args: Sequence[Any] = (), *, ranks: int)
     if torch.cuda.is_available():
         torch.cuda.init()  # or its generators would come to life inside one rank, and be shared
     callers, per_thread = RankState(), settings.read(settings.PER_THREAD)
-    simulation = Simulation(ranks, save=lambda: RankState().restore)
+    left: list[RankState | None] = [None]  # by the rank that ran last, unless it has ended
+
+    def save() -> Callable[[], None]:
+        own = left[0] = RankState()
+        return lambda: own.restore(left[0])
+
+    simulation = Simulation(ranks, save)
 
     def run(rank: int, start: RankState) -> None:
         try:
@@ -54,6 +60,7 @@ def simulate(fn: Callable[..., Result], args: Sequence[Any] = (), *, ranks: int)
             try:
                 settings.write(settings.PER_THREAD, per_thread)  # new threads start with the last num_threads set
             finally:
+                left[0] = None
                 simulation.end(rank)
 
     threads = [

@@ -8,6 +8,7 @@ On any other, a few numbers that tell the same are summed too. They stay on the 
 """
 
 import contextlib
+import functools
 import itertools
 import operator
 import weakref
@@ -22,7 +23,7 @@ from torch import Tensor
 from shardwise import collectives
 from shardwise._torch.graphs import will_accumulate
 from shardwise._torch.tensors import after_backward, bump_versions, current_backward, owns_storage
-from shardwise.collectives.operands import buckets, check_tensor, dense, listed
+from shardwise.collectives.operands import buckets, check_tensor, dense, is_direct, listed
 from shardwise.errors import CollectiveError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -33,7 +34,7 @@ from shardwise.transport.group import Finish, Group
 _BUCKET_MB = 64  # bounds the staging memory of transports that need one flat buffer
 _OWNER = "_shardwise_leaf"  # on a gradient's storage: the serial of the leaf that may write to it
 _serials = itertools.count()
-_serial_of = operator.attrgetter("serial")
+_serial_of, _name_of, _is_tracked = map(operator.attrgetter, ("serial", "name", "requires_grad"))
 _SAME_PARAMETERS = (
     "Backward must reach the same parameters on every rank. If the model chooses layers by a random generator of its "
     "own, seed that alike on all ranks."
@@ -96,7 +97,7 @@ class Leaf:
         elif self.hooks:
             _reduce_gradients({self: shard})
         else:
-            self.queue.add(self, shard)
+            return self.queue.add(self, shard)
         self.run_hooks()
 
     def hooked(self, grad: Any) -> Any:
@@ -196,7 +197,7 @@ class EarlySums:
                 leaf.early = self
                 grad = dense(check_tensor(grads.pop(leaf))) if leaf in grads else shard.new_zeros(shard.shape)
                 self.grads[leaf] = grad if owns_storage(grad) else grad.clone()  # backward may still read that memory
-            sent, note = [self.grads[leaf] for leaf in kind], _note([leaf.name for leaf in kind])
+            sent, note = [self.grads[leaf] for leaf in kind], _note(tuple(map(_name_of, kind)))
             for bucket in buckets([tensor.nbytes for tensor in sent], _BUCKET_MB):
                 self._finishes.append(mesh._group(axes).start_all_reduce(sent[bucket], sent[bucket], note=note))
 
@@ -310,23 +311,24 @@ def _kinds(shards: dict[Leaf, Tensor]) -> dict[tuple[Any, ...], dict[Leaf, Tenso
 
 
 def _taken(shards: dict[Leaf, Tensor]) -> dict[Leaf, Tensor]:
-    grads = {leaf: grad for leaf, shard in shards.items() if (grad := shard.grad) is not None}
-    for leaf in grads:
-        shards[leaf].grad = None
+    grads = {}
+    for leaf, shard in shards.items():
+        if (grad := shard.grad) is not None:
+            grads[leaf], shard.grad = grad, None
     return grads
 
 
 def _reduce_gradients(shards: dict[Leaf, Tensor]) -> None:
-    for (mesh, axes, device), grads in _kinds(_taken(shards)).items():
+    for (mesh, axes, _), grads in _kinds(_taken(shards)).items():
         summed = list(grads.values())
-        if axes and device.type != "meta":
-            summed = _summed(summed, [leaf.name for leaf in grads], mesh._group(axes))
+        if axes and not summed[0].is_meta:
+            summed = _summed(summed, tuple(map(_name_of, grads)), mesh._group(axes))
         for leaf, grad in zip(grads, summed, strict=True):
             leaf.add(grad)
 
 
-def _summed(grads: list[Tensor], names: list[str], group: Group) -> list[Tensor]:
-    differentiable = any(grad.requires_grad for grad in grads)
+def _summed(grads: list[Tensor], names: tuple[str, ...], group: Group) -> list[Tensor]:
+    differentiable = any(map(_is_tracked, grads))
     if group.compares_calls and not differentiable:
         _all_reduce(grads, group, _note(names))
         return grads
@@ -340,7 +342,8 @@ def _summed(grads: list[Tensor], names: list[str], group: Group) -> list[Tensor]
         return collectives.all_reduce(grads, group=group, bucket_mb=_BUCKET_MB)
 
 
-def _note(names: list[str]) -> str:
+@functools.lru_cache(256)
+def _note(names: tuple[str, ...]) -> str:
     return f"gradients {zlib.crc32(repr(names).encode()):08x}, the first of {names[0]}"
 
 
@@ -390,14 +393,14 @@ def _all_reduce_beside(grads: list[Tensor], numbers: Tensor, group: Group) -> No
 
 
 def _all_reduce(tensors: list[Tensor], group: Group, note: str | None = None) -> None:
-    sent = [dense(tensor) for tensor in listed(tensors)]
+    sent = tensors if all(map(is_direct, tensors)) else list(map(dense, listed(tensors)))
     try:
         for bucket in buckets([tensor.nbytes for tensor in sent], _BUCKET_MB):
-            group.all_reduce(sent[bucket], sent[bucket], note=note)
+            group.all_reduce(part := sent[bucket], part, note=note)
     except CollectiveError as error:
         error.add_note(f"This was the sum of the replicas' gradients. {_SAME_PARAMETERS}")
         raise
     bump_versions(tensors)
-    for tensor, summed in zip(tensors, sent, strict=True):
+    for tensor, summed in () if sent is tensors else zip(tensors, sent, strict=True):
         if summed is not tensor:
             tensor.copy_(summed)

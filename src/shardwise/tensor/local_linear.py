@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch import onednn
+from shardwise._torch.patches import function_apply
 from shardwise._torch.products import AddsInPlace, Use
 from shardwise.tensor import zero_rows
 from shardwise.tensor.lazy_logits import is_plain
@@ -27,8 +28,8 @@ def local_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, tran
     if input.shape[-1] != width or (bias is not None and bias.shape != (outputs,)):
         return None
     if input.ndim == 2:
-        return _Linear.apply(transposed, skips, input, bias, weight)
-    return _Linear.apply(transposed, skips, input.reshape(rows, width), bias, weight).view(*input.shape[:-1], outputs)
+        return function_apply(_Linear, transposed, skips, input, bias, weight)
+    return function_apply(_Linear, transposed, skips, input.reshape(rows, width), bias, weight).view(*input.shape[:-1], outputs)
 
 
 class _Linear(AddsInPlace):

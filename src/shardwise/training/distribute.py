@@ -1,12 +1,16 @@
 """Puts a model's weights on the mesh: each rank keeps its shards of its stages' parameters, and all buffers."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._torch.modules import become, hook_tables
+from shardwise.collectives.operands import buckets
 from shardwise.errors import ShardwiseError
 from shardwise.pipelining.pipe import Pipe
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -19,6 +23,7 @@ from shardwise.training.optimizer_hooks import ELSEWHERE, REPLACED, note_new_par
 from shardwise.training.pretrained.load import Reader
 from shardwise.training.state import State, TensorInfo
 
+_BUCKET_MB = 1
 _PLACED = "_shardwise_placed"  # on a parameter: its own id, which a copy does not share
 _HOOKS = "_shardwise_hooks"  # on a parameter that is whole for a while: the tables of its hooks
 
@@ -37,12 +42,9 @@ def distribute_weights(
     """
     watch_optimizers()
     incomplete: dict[nn.Module, str] = {}
-    for info in state.infos:
+    for info, whole in _broadcast(state, read, sources):
         old, name = getattr(*info.slots[0]), info.names[0]
         layout = to_layout(state.compute_mesh, info.shape, placements[name]) if info.is_parameter else None
-        source = 0 if sources is None else sources.get(name)
-        is_sent = source is not None and (read is None or read.keeps(info))
-        whole = _from_rank(state, info, old, source or 0) if is_sent else None
         if not info.held:
             _stand_in(info, state.device)
             _retire(state, info, old)
@@ -124,15 +126,38 @@ def _retire(state: State, info: TensorInfo, old: Tensor) -> None:
         vars(old)[ELSEWHERE] = True
 
 
-def _from_rank(state: State, info: TensorInfo, tensor: Tensor, source: int) -> Tensor:
+def _broadcast(
+    state: State, read: Reader | None, sources: Mapping[str, int] | None
+) -> Iterator[tuple[TensorInfo, Tensor | None]]:
+    """Each entry, with its whole value if that is sent. Small ones travel together."""
+
+    def source_of(info: TensorInfo) -> int | None:
+        if read is not None and not read.keeps(info):
+            return None
+        return 0 if sources is None else sources.get(info.names[0])
+
+    for source, run in itertools.groupby(state.infos, source_of):
+        infos = list(run)
+        if source is None:
+            yield from ((info, None) for info in infos)
+            continue
+        for bucket in buckets([math.prod(info.shape) * info.dtype.itemsize for info in infos], _BUCKET_MB):
+            wholes = [_whole(state, info, state.everyone.index == source) for info in infos[bucket]]
+            state.everyone.broadcast(wholes, source, note=_note([info.names[0] for info in infos[bucket]]))
+            yield from zip(infos[bucket], wholes, strict=True)
+
+
+def _note(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} to {names[-1]} (names {zlib.crc32(repr(names).encode()):08x})"
+
+
+def _whole(state: State, info: TensorInfo, is_source: bool) -> Tensor:
+    tensor = getattr(*info.slots[0])
     if isinstance(tensor, DTensor):  # it was copied, or computed from sharded weights
         tensor = tensor.full_tensor()
-    if state.everyone.index == source:
-        whole = tensor.detach().to(state.device, copy=True, memory_format=torch.contiguous_format)
-    else:
-        whole = torch.empty(info.shape, dtype=info.dtype, device=state.device)
-    state.everyone.broadcast([whole], source, note=info.names[0])
-    return whole
+    if is_source:
+        return tensor.detach().to(state.device, copy=True, memory_format=torch.contiguous_format)
+    return torch.empty(info.shape, dtype=info.dtype, device=state.device)
 
 
 def _shard(whole: Tensor, layout: Layout | None) -> Tensor:

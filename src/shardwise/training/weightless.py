@@ -1,12 +1,15 @@
 """Copies a model without its weights, for the dry runs from which plans are made."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from shardwise._torch.modules import module_hook_tables
+
+_TABLES = frozenset([dict, OrderedDict, set])
 
 
 def weightless_copy(
@@ -25,10 +28,12 @@ def weightless_copy(
     for module in model.modules():
         attributes = vars(module)
         for value in (*attributes.values(), *module._buffers.values()):
-            if isinstance(value, Tensor) and id(value) not in copies:
+            if type(value) in _TABLES and not value:  # a module has a dozen, which deepcopy is slow at
+                copies[id(value)] = type(value)()
+            elif isinstance(value, Tensor) and id(value) not in copies:
                 copies[id(value)] = other(value)
         if not hooks:
-            copies |= {id(table): type(table)() for table in module_hook_tables(module)}
+            copies |= {id(table): type(table)() for table in module_hook_tables(module) if table}
             if "forward" in attributes:
                 copies[id(module.forward)] = None
         elif "config" in attributes:

@@ -1,5 +1,6 @@
 """The Group for CPU tensors: it looks up a call's plan and hands it to a channel."""
 
+import operator
 import time
 from collections.abc import Callable, Hashable, Sequence
 
@@ -14,6 +15,7 @@ from shardwise.transport.plans import Plan, specs
 from shardwise.transport.threads import OneThreadAtATime
 
 _ENVELOPE, _BODY = 0, 1  # the tags of a message's two parts
+_dtype_of = operator.attrgetter("dtype")
 _WITHOUT_KERNELS = frozenset(
     dtype
     for dtype in vars(torch).values()
@@ -44,7 +46,9 @@ class PlannedGroup(Group):
     ) -> None:
         if _lacks_kernels(xs):
             return self.start_all_reduce(xs, outs, op, scale, note)()
-        self._run(plans.all_reduce(self._route, specs(xs), specs(outs), op, scale, note), (*xs, *outs))
+        given = specs(xs)
+        plan = plans.all_reduce(self._route, given, given if outs is xs else specs(outs), op, scale, note)
+        self._run(plan, (*xs, *outs))
         return None
 
     def reduce_scatter(
@@ -220,4 +224,4 @@ class PlannedGroup(Group):
 
 
 def _lacks_kernels(xs: Sequence[Tensor]) -> bool:
-    return not _WITHOUT_KERNELS.isdisjoint([x.dtype for x in xs])
+    return not _WITHOUT_KERNELS.isdisjoint(map(_dtype_of, xs))

@@ -9,6 +9,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class Simulation:
         self.finished = threading.Event()
         self.running = 0
         self._save = save
-        self._turns = [threading.Semaphore(0) for _ in range(size)]
+        self._turns = [SimpleQueue[None]() for _ in range(size)]
         self._ready = list(range(1, size))  # a heap
         self._waits: dict[int, _Wait] = {}
         self._errors: dict[int, CollectiveError] = {}
@@ -63,11 +64,11 @@ class Simulation:
         self._failed: int | None = None
 
     def start(self) -> None:
-        self._turns[0].release()
+        self._turns[0].put(None)
 
     def begin(self, rank: int) -> bool:
         """Waits for the rank's first turn. False if the job has failed by then."""
-        self._turns[rank].acquire()
+        self._turns[rank].get()
         self.fabrics[rank].thread = threading.get_ident()
         return self._failed is None
 
@@ -100,7 +101,7 @@ class Simulation:
         began = time.perf_counter()
         restore = self._save()
         self._pass_turn()
-        self._turns[rank].acquire()
+        self._turns[rank].get()
         restore()
         self.fabrics[rank].waited += time.perf_counter() - began
         if rank in self._errors:
@@ -131,7 +132,7 @@ class Simulation:
                 self.wake(rank, error)
         if self._ready:
             self.running = heapq.heappop(self._ready)
-            self._turns[self.running].release()
+            self._turns[self.running].put(None)
         else:
             self.finished.set()
 

@@ -10,7 +10,7 @@ from shardwise.tensor.dispatch import Op, rule
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.fallback import fallback
 from shardwise.tensor.layout import Layout
-from shardwise.tensor.lazy_logits import is_head, lazy_product
+from shardwise.tensor.lazy_logits import FEWEST_CLASSES, is_head, lazy_product
 from shardwise.tensor.local_linear import SMALLEST_WEIGHT, local_linear
 from shardwise.tensor.rules.autocast import in_low_precision
 from shardwise.tensor.rules.labelled import run_filled, through_copy
@@ -58,16 +58,16 @@ def _linear_on_shards(input: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 
 @rule("F.linear")
 def linear(func: Op, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if weight.ndim != 2 or (bias is not None and bias.ndim != 1):
+    shape = weight.shape
+    if len(shape) != 2 or (bias is not None and bias.ndim != 1):
         product = input @ (weight.mT if weight.ndim > 1 else weight)
         return product if bias is None else product + bias
-    if type(weight) is not DTensor or input.ndim < 2 or not is_head(*weight.shape):
-        return run(
-            _LINEAR, _linear_on_shards if weight.shape.numel() >= SMALLEST_WEIGHT else func, (input, weight, bias)
-        )
+    outputs, width = shape
+    if outputs < FEWEST_CLASSES or type(weight) is not DTensor or input.ndim < 2 or not is_head(outputs, width):
+        return run(_LINEAR, func if outputs * width < SMALLEST_WEIGHT else _linear_on_shards, (input, weight, bias))
     plan, shards = solve(_LINEAR, (input, weight, bias))
     shardings = [plan.shared.get(label, ()) for label in plan.labels.outputs[0]]
-    layout = Layout(plan.mesh, (*input.shape[:-1], weight.shape[0]), shardings)
+    layout = Layout(plan.mesh, (*input.shape[:-1], outputs), shardings)
     lazy = None if plan.partial or layout.outside else lazy_product(shards[0], shards[1], shards[2], layout)
     return plan.result(_linear_on_shards(*shards), shards) if lazy is None else lazy
 

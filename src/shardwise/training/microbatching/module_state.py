@@ -70,7 +70,7 @@ class ModuleState:
         variables = self._tables[PRIVATE, ""] = self._captured.table
         self._note((PRIVATE, ""), variables, variables, _DEEPEST)
         self._originals = {place: table.copy() for place, table in self._tables.items()}
-        self._views = [table.values() if isinstance(table, dict) else table for table in self._tables.values()]
+        self._views = [dict.values(table) if isinstance(table, dict) else table for table in self._tables.values()]
         self._ended: list[tuple[Any, Any]] = self._generators.copy()
         for each in self._tensors.values():
             self._show(each)

@@ -1,5 +1,6 @@
 """Finds a model's repeated blocks, from its structure alone, so that they are the same on every mesh."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -26,15 +27,11 @@ def find_blocks(model: nn.Module) -> list[Block]:
     lists = dict(_outermost_lists("", model))
     if not lists:
         return max(_siblings_of_one_class(model), key=lambda alike: sum(size_of(b.module) for b in alike), default=[])
-    sizes = {name: size_of(module) for name, module in lists.items()}
-    largest = max(sizes.values())
-    decoder = _text_decoder(model)
-    return [
-        block
-        for name, module in lists.items()
-        if sizes[name] >= _SMALLEST_LIST * largest or module is decoder
-        for block in _members(name, module)
-    ]
+    if len(lists) > 1:
+        sizes = {name: size_of(module) for name, module in lists.items()}
+        least, decoder = _SMALLEST_LIST * max(sizes.values()), _text_decoder(model)
+        lists = {name: module for name, module in lists.items() if sizes[name] >= least or module is decoder}
+    return [block for name, module in lists.items() for block in _members(name, module)]
 
 
 def _text_decoder(model: nn.Module) -> nn.Module | None:
@@ -50,6 +47,10 @@ def size_of(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
+def _has_weights(module: nn.Module) -> bool:
+    return any(parameter.numel() for parameter in module.parameters())
+
+
 def _children(name: str, module: nn.Module) -> list[Block]:
     # named_children would skip the second mention of one module.
     children = module._modules.items()
@@ -58,7 +59,7 @@ def _children(name: str, module: nn.Module) -> list[Block]:
 
 def _siblings_of_one_class(model: nn.Module) -> Iterator[list[Block]]:
     for name, module in model.named_modules():
-        children = [child for child in _children(name, module) if size_of(child.module)]
+        children = [child for child in _children(name, module) if _has_weights(child.module)]
         for kind in dict.fromkeys(type(child.module) for child in children):
             alike = [child for child in children if type(child.module) is kind]
             if len(alike) > 1:
@@ -66,7 +67,7 @@ def _siblings_of_one_class(model: nn.Module) -> Iterator[list[Block]]:
 
 
 def _is_uniform(module: nn.Module) -> bool:
-    return len({type(child) for child in module.children() if size_of(child)}) == 1
+    return len({type(child) for child in module.children() if _has_weights(child)}) == 1
 
 
 def _outermost_lists(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -74,7 +75,7 @@ def _outermost_lists(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Mod
         return
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     if is_list or (isinstance(module, nn.ModuleDict) and _is_uniform(module)):
-        if size_of(module):
+        if _has_weights(module):
             yield name, module
     else:
         for child in _children(name, module):
@@ -83,14 +84,15 @@ def _outermost_lists(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Mod
 
 def _members(name: str, container: nn.Module) -> list[Block]:
     """A list's blocks. A member that cannot be called, or is the trunk between other layers, gives its own."""
-    wraps_one = isinstance(container, nn.Sequential) and sum(size_of(child) > 0 for child in container) == 1
-    trunk_size = size_of(container) / 2 if wraps_one or not _is_uniform(container) else float("inf")
+    wraps_one = isinstance(container, nn.Sequential) and sum(map(_has_weights, container)) == 1
+    trunk_size = size_of(container) / 2 if wraps_one or not _is_uniform(container) else math.inf
     blocks = []
     for child in _children(name, container):
         if isinstance(child.module, nn.ModuleList | nn.ModuleDict):
             blocks += _members(child.name, child.module)
             continue
-        inner = _outermost_lists(child.name, child.module) if size_of(child.module) > trunk_size else ()
+        is_trunk = trunk_size < math.inf and size_of(child.module) > trunk_size
+        inner = _outermost_lists(child.name, child.module) if is_trunk else ()
         repeated = [found for found in inner if _is_uniform(found[1]) and size_of(found[1]) > trunk_size / 2]
         blocks += [block for found in repeated for block in _members(*found)] or [child]
     return blocks

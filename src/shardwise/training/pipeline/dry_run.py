@@ -12,8 +12,10 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise._torch.aten import WEIGHT_NORM_KERNEL
 from shardwise._torch.op_watching import Op, WatchOps, in_custom_function
-from shardwise._torch.pytree import tree_leaves, tree_map
+from shardwise._torch.pytree import tree_map
+from shardwise.tensor.rules.reduction import wide
 from shardwise.training.microbatching.module_state import ModuleState
+from shardwise.training.microbatching.ops import tensors_in
 from shardwise.training.models.blocks import Block, find_blocks
 from shardwise.training.models.signature import is_cache, keep_padding
 from shardwise.training.multiplications import PRODUCTS, multiplications
@@ -29,7 +31,8 @@ _SHAPE_ONLY = {
     *(f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
 _SHAPED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive"}
-_NOT_WORTH_RUNNING = {*PRODUCTS, "_grouped_mm", "convolution", "_scaled_dot_product_flash_attention_for_cpu"}
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_NOT_WORTH_RUNNING = {*PRODUCTS, "_grouped_mm", "convolution", _ATTENTION}
 
 
 @dataclass
@@ -177,7 +180,7 @@ class _Tracer:
         if op.is_view or op.name in _SHAPE_ONLY:
             return result
         self.flow.costs[-1] += multiplications(op.name, args, result)
-        sources = self._sources_of(tree_leaves((args, kwargs)))
+        sources = self._sources_of(tensors_in((args, kwargs)))
         for kind, index in sources:
             if kind == "weight":
                 self.flow.first_use.setdefault(index, len(self.flow.calls))
@@ -186,7 +189,7 @@ class _Tracer:
             sources = frozenset([Source("hidden", len(self.flow.calls))])
         elif op.name in _SHAPED_BY_VALUES or isinstance(result, int | float | complex):
             self._steering |= sources
-        for storage in _storages(tree_leaves((result, op.written))):
+        for storage in _storages(tensors_in((result, op.written))):
             self._sources[storage] = self._sources.get(storage, frozenset()) | sources
         return result
 
@@ -206,6 +209,9 @@ def _zeros_for(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         left, right = args[:2]
         groups = args[2].shape if left.ndim == right.ndim == 2 else left.shape[:-2] if right.ndim == 3 else ()
         return left.new_zeros((*groups, left.shape[-2], right.shape[-1]))
+    if op.name == _ATTENTION:  # whose meta kernel is slow
+        query = args[0]
+        return torch.zeros_like(query), query.new_zeros(query.shape[:-1], dtype=wide(query.dtype))
     meta_args, meta_kwargs = tree_map(
         lambda each: each.to("meta") if isinstance(each, Tensor) else each, (args, kwargs)
     )

@@ -64,6 +64,8 @@ class _Runner:
         self.twins: dict[str, str] = {}
         self._flow = flow
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self._inside: dict[nn.Module, list[str]] = {}
+        self._kind = functools.cache(_kind)
         self._blocks: set[nn.Module] = set()
         self._finished: dict[nn.Module, None] = {}
         self._first_of_kind: dict[Hashable, nn.Module] = {}
@@ -80,7 +82,7 @@ class _Runner:
         if sum(name not in self.twins for name in missing) < 2 or is_adapted(module):
             return
         if module not in self._finished:
-            if _kind(module) in self._first_of_kind:
+            if self._kind(module) in self._first_of_kind:
                 return self._note_twins(module)
             self._blocks |= {block.module for block in find_blocks(module)}
             any(self._try(module, inputs) for inputs in _attempts(module, sample))
@@ -108,7 +110,7 @@ class _Runner:
     def _call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if module in self._blocks:
             given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-            key = (_kind(module), *(each.shape for each in given))
+            key = (self._kind(module), *(each.shape for each in given))
             self._flow.need_whole(given[:1])
             if key in self._results:
                 self._note_twins(module)
@@ -116,7 +118,7 @@ class _Runner:
         result = forward(*args, **kwargs)
         if all(each.numel() for each in _streams(result)):  # an expert without tokens has shown nothing
             self._finished[module] = None
-            self._first_of_kind.setdefault(_kind(module), module)
+            self._first_of_kind.setdefault(self._kind(module), module)
         if module in self._blocks:
             self._results[key] = result
             self._flow.need_whole(_streams(result))
@@ -124,13 +126,16 @@ class _Runner:
         return result
 
     def _note_twins(self, module: nn.Module) -> None:
-        first = self._first_of_kind.get(_kind(module), module)
+        first = self._first_of_kind.get(self._kind(module), module)
         for own, theirs in zip(self._matrices(module), self._matrices(first), strict=True):
             if own != theirs:
                 self.twins[own] = theirs
 
     def _matrices(self, module: nn.Module) -> list[str]:
-        return [self._names[id(each)] for each in module.parameters() if each.ndim > 1 and id(each) in self._names]
+        if module not in self._inside:
+            known = (each for each in module.parameters() if each.ndim > 1 and id(each) in self._names)
+            self._inside[module] = [self._names[id(each)] for each in known]
+        return self._inside[module]
 
 
 def _kind(module: nn.Module) -> Hashable:
