@@ -21,6 +21,12 @@ def no_leaked_settings():
         pytest.fail(f"The test left settings of PyTorch changed. {'; '.join(leaks)}", pytrace=False)
 
 
+@pytest.fixture(autouse=True)
+def fusing_small_batches(monkeypatch):
+    """The tests' batches are tiny, but their heads are to go the way of real ones."""
+    monkeypatch.setattr("shardwise.tensor.lazy_logits._FEWEST_LOGITS", 0)
+
+
 @pytest.fixture
 def onednn_calls(monkeypatch):
     """Gives oneDNN the float32 products of every size, on any processor, and lists their sizes."""

@@ -147,6 +147,13 @@ def multiplications(model, batch, mesh, loss_fn, **options):
     return sum(sw.simulate(step, (model,), ranks=ranks_of(mesh)))
 
 
+def test_few_logits_on_a_rank_are_simply_computed(monkeypatch):
+    model, batch = small.seeded(Speller), words(rows=8)
+    monkeypatch.setattr("shardwise.tensor.lazy_logits._FEWEST_LOGITS", batch["labels"].numel() * WORDS)
+    one, two = (multiplications(model, batch, mesh, flat) for mesh in ("dp=1", "dp=2"))
+    assert one < two == 3 * batch["labels"].numel() * WIDTH * (3 * WIDTH + WORDS)
+
+
 @pytest.mark.parametrize(
     ("name", "head", "mesh", "options"),
     [

@@ -60,7 +60,7 @@ def _padded(rows: Tensor) -> Tensor:
 
 def _takes(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
     """The kernel has no derivative and no rule for autocast or `vmap`, and those who count products do not know it."""
-    if not (suits(left, left.shape[0], *right.shape) and torch.backends.mkldnn.enabled):
+    if not (suits(left, left.shape[0], *right.shape) and torch._C._get_mkldnn_enabled()):
         return False
     if torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled("cpu"):
         return False

@@ -27,6 +27,8 @@ from shardwise.tensor.layout import Layout
 FEWEST_CLASSES = 512
 """Smaller heads cost less than the Python that would save their work."""
 
+_FEWEST_LOGITS = 1 << 20  # on a rank, in one microbatch; likewise
+
 BORROWING: set["weakref.ref[Product]"] = set()
 """The products that wait with a weight that is not their own. While it is empty, the dispatch need not look."""
 
@@ -235,6 +237,8 @@ def is_head(classes: int, width: int) -> bool:
 
 def lazy_product(hidden: Tensor, weight: Tensor, bias: Tensor | None, layout: Layout) -> DTensor | None:
     ranks = math.prod(layout.mesh.shape[axis] for axis in layout.axes(*range(hidden.ndim - 1)))
+    if layout.shape.numel() < _FEWEST_LOGITS * ranks:
+        return None
     if _scope.current[2] and 3 * layout.shape[:-1].numel() < ranks * hidden.shape[-1]:
         return None  # the logits, their softmax and their gradient together are smaller than that copy
     shards, kind = [hidden, weight] if bias is None else [hidden, weight, bias], hidden.device.type

@@ -29,7 +29,9 @@ def local_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, tran
         return None
     if input.ndim == 2:
         return function_apply(_Linear, transposed, skips, input, bias, weight)
-    return function_apply(_Linear, transposed, skips, input.reshape(rows, width), bias, weight).view(*input.shape[:-1], outputs)
+    return function_apply(_Linear, transposed, skips, input.reshape(rows, width), bias, weight).view(
+        *input.shape[:-1], outputs
+    )
 
 
 class _Linear(AddsInPlace):

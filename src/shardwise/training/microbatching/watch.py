@@ -151,7 +151,8 @@ class Watch:
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], timeless: bool = False) -> Any:
         """Runs an op. With `timeless`, it shows shards or layouts to the user, who knows nothing of time."""
         op = op_of(func)
-        if op.usual and (given := self._usual_operands(args, kwargs)) is not None:
+        is_usual = op.usual or (op.reduces and _keeps_samples_apart(args))
+        if is_usual and (given := self._usual_operands(args, kwargs)) is not None:
             nested, self._nested = self._nested, True
             try:
                 return dispatch(DTensor, func, UNWATCHED, given, kwargs)
@@ -219,7 +220,7 @@ class Watch:
 
     # One op.
 
-    def _usual_operands(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    def _usual_operands(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """The arguments of nearly all calls, which need only their weights lifted: activations, and nothing tainted."""
         mesh, given, activations = self.mesh, args, False
         for place, each in enumerate(args):
@@ -233,7 +234,12 @@ class Watch:
                     given = (*given[:place], alias(each, mesh), *given[place + 1 :])
                 else:
                     return None
-            elif kind not in _SIMPLE and not (kind is tuple and _SIMPLE.issuperset(map(type, each))):
+            elif kind is tuple or kind is list:
+                if not _SIMPLE.issuperset(map(type, each)):  # as for `cat`
+                    if self._usual_operands(each, {}) is not each:
+                        return None
+                    activations = True
+            elif kind not in _SIMPLE:
                 return None
         simple = not kwargs or (
             _SIMPLE.issuperset(map(type, kwargs.values())) and "out" not in kwargs and not kwargs.get("inplace")
@@ -479,6 +485,15 @@ def _sums_here(operand: Any) -> bool:
     if type(operand) is not DTensor or operand._layout.mesh._time not in operand._layout.homes:
         return False
     return replay.recipe_of(operand) is None or taint.is_placeholder(operand)
+
+
+def _keeps_samples_apart(args: tuple[Any, ...]) -> bool:
+    """Whether a reduction is like a norm's `x.mean(-1)`, over one dim that the microbatches have whole."""
+    if len(args) < 2 or type(args[0]) is not DTensor or type(args[1]) is not int:
+        return False
+    layout = args[0]._layout
+    home = layout.homes.get(layout.mesh._time)
+    return home is not None and args[1] not in (home, home - len(layout.shape))
 
 
 def _needs_no_peer(operands: list[Any]) -> bool:
