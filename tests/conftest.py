@@ -22,7 +22,7 @@ def no_leaked_settings():
 
 
 @pytest.fixture(autouse=True)
-def fusing_small_batches(monkeypatch):
+def fusing_small_batches(no_leaked_settings, monkeypatch):
     """The tests' batches are tiny, but their heads are to go the way of real ones."""
     monkeypatch.setattr("shardwise.tensor.lazy_logits._FEWEST_LOGITS", 0)
 
