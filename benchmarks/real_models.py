@@ -1,6 +1,7 @@
 """A step of a pretrained model on 2 ranks of one thread, beside PyTorch's tools. Both sides have fused AdamW.
 
-Each side has processes of its own, and the peer's are started by PyTorch. The sides take turns, a job at a time.
+Each side has processes of its own, and the peer's are started by PyTorch. The sides take turns, a job at a time. Where
+we use oneDNN's products, a third side is ours with PyTorch's own, as on other processors.
 """
 
 import os
@@ -8,6 +9,7 @@ import resource
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ from timing import parser, report
 from torch.distributed import device_mesh, fsdp
 
 import shardwise as sw
+from shardwise._torch import onednn
 from shardwise.training.multiplications import counting
 
 SAMPLES, LENGTH = 8, 128
@@ -56,19 +59,22 @@ def timed_steps(model, forward_backward, steps):
 
 def best_rate():
     """Multiplications a second in large square products, while the other core does the same."""
-    left, result, seconds = torch.randn(1536, 1536), torch.empty(1536, 1536), []
-    for _ in range(8):
+    left, seconds = torch.randn(1536, 1536), []
+    for product in [torch.mm, onednn.product] * 8:
         start = time.perf_counter()
-        torch.mm(left, left, out=result)
+        product(left, left)
         seconds.append(time.perf_counter() - start)
     return 1536**3 / min(seconds)
 
 
-def ours(rank, name, kind, mesh, steps):
+def ours(rank, name, kind, mesh, steps, with_onednn=True):
     torch.set_num_threads(1)
+    onednn.IS_QUICKER &= with_onednn
     model = sw.parallelize(MODELS[name](), sw.make_mesh(mesh))
     batch = batch_of(kind, model.config.vocab_size)
     found = timed_steps(model, lambda: model.forward_backward(batch), steps)
+    if not with_onednn:
+        return found
     with counting() as count:
         model.forward_backward(batch)
     return *found, count.total / best_rate()
@@ -108,16 +114,18 @@ def run_peer(name, kind, tool, steps):
 
 def compare(case, jobs, steps):
     name, kind, mesh, tool = CASES[case]
-    seconds, faults, limits = {"ours": [], "peer": []}, {"ours": [], "peer": []}, []
+    seconds, faults, limits = defaultdict(list), defaultdict(list), []
     for _ in range(jobs):
         own, other = sw.launch(ours, (name, kind, mesh, steps), ranks=2)
         found = {"ours": own, "peer": run_peer(name, kind, tool, steps)}
-        torch.testing.assert_close(list(own[0]), list(found["peer"][0]), rtol=1e-4, atol=0)
+        if onednn.IS_QUICKER and "=" not in tool:
+            found["without"] = sw.launch(ours, (name, kind, mesh, steps, False), ranks=2)[0]
         limits.append((own[3] + other[3]) / 2)
         for side, each in found.items():
+            torch.testing.assert_close(list(each[0]), list(found["peer"][0]), rtol=1e-4, atol=0)
             seconds[side] += each[1]
             faults[side] += each[2]
-    own, other = map(statistics.median, seconds.values())
+    own, other, *without = map(statistics.median, seconds.values())
     return {
         "model": name,
         "batch": kind,
@@ -126,6 +134,7 @@ def compare(case, jobs, steps):
         "peer": tool,
         "peer, s": other,
         "peer / ours": other / own,
+        "without oneDNN": other / without[0] if without else None,
         "limit / ours": min(limits) / own,
         "page faults, ours": statistics.median_low(faults["ours"]),
         "peer's": statistics.median_low(faults["peer"]),

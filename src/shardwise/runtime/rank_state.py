@@ -54,7 +54,7 @@ class RankState:
 
     def restore(self, present: "RankState | None" = None) -> None:
         """It is quicker with a snapshot of how things stand."""
-        self._numerics.restore(present and present._numerics)
+        self._numerics.restore(None if present is None else present._numerics)
         if present is None or present._settings != self._settings:
             settings.write(settings.PROCESS_WIDE, self._settings)
         torch.cuda.set_rng_state_all(self._cuda_random)

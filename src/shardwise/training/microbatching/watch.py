@@ -492,7 +492,7 @@ def _keeps_samples_apart(args: tuple[Any, ...]) -> bool:
     if len(args) < 2 or type(args[0]) is not DTensor or type(args[1]) is not int:
         return False
     layout = args[0]._layout
-    home = layout.homes.get(layout.mesh._time)
+    home = None if layout.mesh._time is None else layout.homes.get(layout.mesh._time)
     return home is not None and args[1] not in (home, home - len(layout.shape))
 
 
