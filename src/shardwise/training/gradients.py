@@ -61,8 +61,8 @@ def takes_turn(layout: Layout, turn: int) -> bool:
 
 def tied_with_gradients(state: State) -> list[str]:
     """The names of the tied parameters that this rank's stages reached."""
-    tied = ((info, parameter) for info, parameter in state.parameters() if len(info.holders) > 1)
-    return [info.names[0] for info, parameter in tied if parameter.grad is not None]
+    tied = (info for info in state.infos if len(info.holders) > 1 and info.is_parameter and info.held)
+    return [info.names[0] for info in tied if getattr(*info.slots[0]).grad is not None]
 
 
 @torch.no_grad()
