@@ -60,7 +60,7 @@ patches.route_norms(print, print)
 patches.share_overflows(print, print)
 with patches.while_tracing() as branches:
     assert branches == []
-assert len(patches._passed) == 8, patches._passed
+assert len(patches._passed) == 9, patches._passed
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0
 

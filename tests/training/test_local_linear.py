@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from shardwise.pipelining.products import Products
+from shardwise.tensor.local_linear import local_linear
 from tests.training import small
 from tests.training.test_zero_rows import Mixing, tagger
 
@@ -53,6 +54,25 @@ def test_the_models_own_checkpointing(reentrant, onednn_calls):
 
     assert_step_matches(small.seeded(small.Tagger, layer=Checkpointed), "pp=2", microbatches=3)
     assert onednn_calls
+
+
+@pytest.mark.parametrize("bias", [None, torch.ones(5), torch.ones(10)[::2]])
+def test_the_result_is_a_view_only_where_pytorchs_is(bias, onednn_calls):
+    """A view loses its hooks when it is written to, and one from `no_grad` cannot be written to at all."""
+    weight = torch.ones(5, 4)
+    for x in (torch.ones(4), torch.ones(3, 4), torch.ones(2, 3, 4), torch.ones(3, 2, 4).transpose(0, 1)):
+        found, expected = local_linear(x, weight, bias), torch.nn.functional.linear(x, weight, bias)
+        assert torch.equal(found, expected) and found._is_view() == expected._is_view()
+
+
+def test_a_hook_on_an_output_that_is_then_written_to(onednn_calls):
+    class Hooked(nn.Linear):
+        def forward(self, x):
+            output = super().forward(x)
+            output.register_hook(lambda gradient: gradient * 2)
+            return output.add_(x)
+
+    assert_step_matches(small.seeded(small.Tagger, layer=lambda: Hooked(6, 6, bias=False)), "dp=2")
 
 
 def test_a_pipeline_puts_the_weights_gradients_off(onednn_calls):

@@ -165,3 +165,20 @@ def test_a_pipeline_refuses_backward_and_calls_of_its_parts():
 
     on_every_rank(sw.ShardwiseError, "Train with model.forward_backward", backward, small.Tagger())
     on_every_rank(sw.ShardwiseError, "is on another rank of the pipeline", call_part, small.Tagger())
+
+
+@pytest.mark.parametrize(
+    ("change", "difference"),
+    [
+        (lambda model: model[2].float(), r"2.weight, float64\[6, 6\], rank 2 has 2.weight, float32\[6, 6\]"),
+        (lambda model: model.register_buffer("extra", torch.ones(2)), "nothing more, rank 2 has extra"),
+    ],
+)
+def test_the_first_difference_between_the_ranks_models_is_named(change, difference):
+    def run(rank, model):
+        if rank == 2:
+            change(model)
+        with pytest.raises(sw.CollectiveError, match=f"where rank 0 has {difference}"):
+            sw.parallelize(model, sw.make_mesh("dp=3"))
+
+    sw.simulate(run, (small.seeded(small.mlp),), ranks=3)

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd import function
 from torch.utils import dlpack
@@ -111,6 +112,37 @@ def _rebind_applies() -> None:
             holder.update({key: fresh[id(value)] for key, value in holder.items() if id(value) in fresh})
         elif isinstance(attributes := getattr(holder, "__dict__", None), dict):
             attributes.update({key: fresh[id(value)] for key, value in attributes.items() if id(value) in fresh})
+
+
+def track_checkpoint_inputs(kind: type[Tensor], track: Callable[[Any], None]) -> None:
+    """Calls `track` on a checkpoint's inputs of this kind that needed a gradient, and were detached when saved.
+
+    Autograd restores that by itself only for tensors that are in its graph.
+    """
+    frame: Any = torch.utils.checkpoint._CheckpointFrame
+
+    def save_inputs(self: Any, *args: Any) -> None:
+        self.tracked_inputs = [place for place, each in enumerate(args) if type(each) is kind and each.requires_grad]
+        save(self, *args)
+
+    def get_inputs(self: Any) -> list[Any]:
+        inputs = get(self)
+        for place in getattr(self, "tracked_inputs", ()):
+            if type(inputs[place]) is kind and not inputs[place].requires_grad:
+                track(inputs[place])
+        return inputs
+
+    def works() -> bool:
+        with torch.inference_mode(False), torch.enable_grad():
+            output = torch.utils.checkpoint.checkpoint(
+                torch.sin, torch.ones((), device="cpu", requires_grad=True), use_reentrant=False
+            )
+        cells = _cells(output.grad_fn._raw_saved_self.unpack_hook)
+        return any(hasattr(cell.cell_contents, "tracked_inputs") for cell in cells)
+
+    with _probed("checkpoint", "nested activation checkpoints would fail", works):
+        save, get = frame.save_inputs, frame.get_inputs
+        frame.save_inputs, frame.get_inputs = save_inputs, get_inputs
 
 
 def allow_foreach(kind: type[Tensor]) -> None:

@@ -11,6 +11,7 @@ from shardwise._torch.graphs import is_leaf
 
 Edges = Sequence[tuple[Any, int]]
 _nodes: Any = torch._C._functions
+unsafe_view = torch.ops.aten._unsafe_view.default  # reshapes a new tensor, without making it a view to autograd
 
 
 class Use(NamedTuple):

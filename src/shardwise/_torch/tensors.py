@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._functorch import autograd_function, pyfunctorch
-from torch.autograd import function
+from torch.autograd import forward_ad, function
 
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 without_interception = torch._C.DisableTorchFunctionSubclass
@@ -40,6 +40,10 @@ def version(tensor: Tensor) -> int | None:
     if tensor.is_inference() or tensor.layout != torch.strided or hasattr(tensor.untyped_storage(), _UNVERSIONED):
         return None
     return tensor._version
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -28,6 +28,7 @@ def install() -> None:
     for cls in patches.intercept_functions(_apply):
         _guard(cls)
     patches.allow_foreach(DTensor)
+    patches.track_checkpoint_inputs(DTensor, lambda tensor: tensor._local.requires_grad_())
 
 
 BEFORE_FIRST.append(install)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardwise._torch import onednn
 from shardwise._torch.patches import function_apply
-from shardwise._torch.products import AddsInPlace, Use
+from shardwise._torch.products import AddsInPlace, Use, unsafe_view
 from shardwise.tensor import zero_rows
 from shardwise.tensor.lazy_logits import is_plain
 
@@ -29,9 +29,10 @@ def local_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, tran
         return None
     if input.ndim == 2:
         return function_apply(_Linear, transposed, skips, input, bias, weight)
-    return function_apply(_Linear, transposed, skips, input.reshape(rows, width), bias, weight).view(
-        *input.shape[:-1], outputs
-    )
+    result = function_apply(_Linear, transposed, skips, input.reshape(rows, width), bias, weight)
+    # Hooks and writes act otherwise on a view, so it is one just where PyTorch's result is.
+    is_view = bias is not None and bias.is_contiguous() and input.is_contiguous()
+    return (Tensor.view if is_view else unsafe_view)(result, (*input.shape[:-1], outputs))
 
 
 class _Linear(AddsInPlace):

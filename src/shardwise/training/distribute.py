@@ -1,8 +1,8 @@
 """Puts a model's weights on the mesh: each rank keeps its shards of its stages' parameters, and all buffers."""
 
+import hashlib
 import itertools
 import math
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch.modules import become, hook_tables
+from shardwise.collectives import all_gather_object
 from shardwise.collectives.operands import buckets
-from shardwise.errors import ShardwiseError
+from shardwise.errors import CollectiveError, ShardwiseError
 from shardwise.pipelining.pipe import Pipe
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.grad_reduction import tracked
@@ -136,6 +137,8 @@ def _broadcast(
             return None
         return 0 if sources is None else sources.get(info.names[0])
 
+    if sent := [info for info in state.infos if source_of(info) is not None]:
+        _check_same(state, sent)
     for source, run in itertools.groupby(state.infos, source_of):
         infos = list(run)
         if source is None:
@@ -143,12 +146,21 @@ def _broadcast(
             continue
         for bucket in buckets([math.prod(info.shape) * info.dtype.itemsize for info in infos], _BUCKET_MB):
             wholes = [_whole(state, info, state.everyone.index == source) for info in infos[bucket]]
-            state.everyone.broadcast(wholes, source, note=_note([info.names[0] for info in infos[bucket]]))
+            state.everyone.broadcast(wholes, source, note=infos[bucket][0].names[0])
             yield from zip(infos[bucket], wholes, strict=True)
 
 
-def _note(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} to {names[-1]} (names {zlib.crc32(repr(names).encode()):08x})"
+def _check_same(state: State, infos: list[TensorInfo]) -> None:
+    own = [f"{info.names[0]}, {str(info.dtype).removeprefix('torch.')}{list(info.shape)}" for info in infos]
+    sums = state.everyone.exchange(hashlib.sha256(repr(own).encode()).digest(), "the comparison of the models")
+    if other := next((place for place, each in enumerate(sums) if each != sums[0]), 0):
+        lists = all_gather_object(own if state.everyone.index in (0, other) else [], group=state.everyone)
+        pairs = itertools.zip_longest(lists[0], lists[other], fillvalue="nothing more")
+        first, second = next(pair for pair in pairs if pair[0] != pair[1])
+        raise CollectiveError(
+            f"The ranks' models differ: where rank {state.everyone.ranks[0]} has {first}, rank "
+            f"{state.everyone.ranks[other]} has {second}. Build the same model on every rank."
+        )
 
 
 def _whole(state: State, info: TensorInfo, is_source: bool) -> Tensor:

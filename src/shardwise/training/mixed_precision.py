@@ -30,6 +30,11 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> AbstractContext
     return torch.autocast(device.type, dtype) if dtype in _HALF_DTYPES else nullcontext()
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """The caller's autocast is for a step's forwards. In backward it would also round what they kept out of it."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
+
+
 def casting_input(forward: Callable[..., Any], dtype: torch.dtype | None) -> Callable[..., Any]:
     """For a layer whose weights are cast. Autocast leaves out some ops, such as the norms on a CPU."""
 

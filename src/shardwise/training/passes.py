@@ -154,6 +154,7 @@ class Passes:
         with (
             self._catching(stage),
             self._surroundings(stage, microbatch, None),
+            mixed_precision.without_autocast(self._parts.state.device),
             nullcontext() if overlap is None else overlap.backward(is_last),
         ):
             yield
@@ -361,7 +362,10 @@ class Passes:
         self._terms = loss.forward.terms.keys if self._terms is None else self._terms
         if loss.forward.terms.keys != self._terms:
             raise Whole("a loss that takes another way in each microbatch")
-        with self._surroundings(self._final_stage, microbatch, None):
+        with (
+            self._surroundings(self._final_stage, microbatch, None),
+            mixed_precision.without_autocast(self._parts.state.device),
+        ):
             return [root] if is_last else loss.forward.terms.roots(root)
 
     def _synchronize(self, ready: bool, count: float) -> bool:
