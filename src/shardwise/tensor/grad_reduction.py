@@ -23,7 +23,7 @@ from torch import Tensor
 from shardwise import collectives
 from shardwise._torch.graphs import will_accumulate
 from shardwise._torch.tensors import after_backward, bump_versions, current_backward, owns_storage
-from shardwise.collectives.operands import buckets, check_tensor, dense, is_direct, listed
+from shardwise.collectives.operands import buckets, check_tensor, dense, listed
 from shardwise.errors import CollectiveError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -393,14 +393,21 @@ def _all_reduce_beside(grads: list[Tensor], numbers: Tensor, group: Group) -> No
 
 
 def _all_reduce(tensors: list[Tensor], group: Group, note: str | None = None) -> None:
-    sent = tensors if all(map(is_direct, tensors)) else list(map(dense, listed(tensors)))
     try:
-        for bucket in buckets([tensor.nbytes for tensor in sent], _BUCKET_MB):
-            group.all_reduce(part := sent[bucket], part, note=note)
+        if not (len(tensors) == 1 and group.repeat((_all_reduce, note), tensors[0], tensors[0])):
+            _all_reduce_anew(tensors, group, note)
     except CollectiveError as error:
         error.add_note(f"This was the sum of the replicas' gradients. {_SAME_PARAMETERS}")
         raise
     bump_versions(tensors)
-    for tensor, summed in () if sent is tensors else zip(tensors, sent, strict=True):
+
+
+def _all_reduce_anew(tensors: list[Tensor], group: Group, note: str | None) -> None:
+    sent = [dense(tensor) for tensor in listed(tensors)]
+    for bucket in buckets([tensor.nbytes for tensor in sent], _BUCKET_MB):
+        group.all_reduce(part := sent[bucket], part, note=note)
+    if len(sent) == 1:
+        group.remember((_all_reduce, note), sent[0], sent[0])
+    for tensor, summed in zip(tensors, sent, strict=True):
         if summed is not tensor:
             tensor.copy_(summed)

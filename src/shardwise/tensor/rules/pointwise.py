@@ -10,6 +10,7 @@ from shardwise.tensor.aliasing import viewed
 from shardwise.tensor.dispatch import Op, ops_named, rule
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import IN_PLACE_OPERATORS, fallback
+from shardwise.tensor.layout import Layout
 from shardwise.tensor.operands import finished, lifted, mesh_of, shard_of
 from shardwise.tensor.solver import Labels, Shapes, run, solve
 
@@ -53,12 +54,8 @@ def broadcasting(shapes: Shapes, linear: bool = False, pinned: bool = False) -> 
     return Labels(inputs, [output, output], linear=linear, pinned=pinned, elementwise=True)  # frexp has two outputs
 
 
-def _aligned_shards(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
-    """The shards, in the usual case that all tensors have the first argument's layout and no partial sum."""
-    if not args or type(args[0]) is not DTensor or (layout := args[0]._layout).partial:
-        return None
-    if len(args) == 1 and not kwargs:
-        return [args[0]._local]
+def _aligned_shards(layout: Layout, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+    """The shards, in the usual case that all tensors have `layout`."""
     shards = []
     for arg in args:
         if type(arg) is DTensor and arg._layout is layout:
@@ -113,17 +110,17 @@ def _lazily(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor 
 
 @rule(f"{_OPS} {_spelled('T.__{}__', _OPERATORS)} {_spelled('special.{}', ' '.join(_SPECIAL))} T.where")
 def pointwise(func: Op, /, *args: Any, **kwargs: Any) -> Any:
-    if args and type(args[0]) is DTensor and args[0]._lazy and (lazy := _lazily(func, args, kwargs)) is not None:
-        return lazy
-    shards = _aligned_shards(args, kwargs)
-    if shards is not None:
-        result = func(*shards, **kwargs) if kwargs else func(*shards)
-        if type(result) is Tensor:  # not so for frexp, or an operator that declines, which take the general way
-            return wrap(result, args[0]._layout.dense) if result is not shards[0] else args[0]
     linear = False
-    if args and type(args[0]) is DTensor and args[0]._layout.partial:
-        # A sum that has been reduced before is used as such, so that it is never reduced again as part of another.
-        linear = all(getattr(each, "_reduced", None) is None for each in args) and _is_linear(func, args, kwargs)
+    if args and type(first := args[0]) is DTensor:
+        if first._lazy and (lazy := _lazily(func, args, kwargs)) is not None:
+            return lazy
+        if (layout := first._layout).partial:
+            # A sum that has been reduced before is used as such, so that it is never reduced again as part of another.
+            linear = all(getattr(each, "_reduced", None) is None for each in args) and _is_linear(func, args, kwargs)
+        elif shards := [first._local] if len(args) == 1 and not kwargs else _aligned_shards(layout, args, kwargs):
+            result = func(*shards, **kwargs) if kwargs else func(*shards)
+            if type(result) is Tensor:  # not so for frexp, or an operator that declines, which take the general way
+                return wrap(result, layout.dense) if result is not shards[0] else first
     if kwargs:
         return run(broadcasting, _with_keywords(func, args, kwargs), (*args, *kwargs.values()), linear)
     return run(broadcasting, func, args, linear)
@@ -135,12 +132,12 @@ def pointwise(func: Op, /, *args: Any, **kwargs: Any) -> Any:
 )
 def in_place(func: Op, /, *args: Any, **kwargs: Any) -> Any:
     """The target keeps its layout, so that its views stay true."""
-    shards = _aligned_shards(args, kwargs)
-    if shards is not None:
-        func(*shards, **kwargs)
-        return args[0]
     if not args:
         return fallback(func, **kwargs)
+    layout = args[0]._layout if type(args[0]) is DTensor else None
+    if layout is not None and not layout.partial and (shards := _aligned_shards(layout, args, kwargs)):
+        func(*shards, **kwargs)
+        return args[0]
     target, *others = (*args, *kwargs.values())
     function = _with_keywords(func, args, kwargs)
     if not isinstance(target, DTensor):
