@@ -55,7 +55,7 @@ def _padded(rows: Tensor) -> Tensor:
     """oneDNN spends 4 ms and 0.5 MB on each new shape, so there are only four numbers of rows in each octave."""
     count = rows.shape[0]
     lacking = -count % max(16, 1 << count.bit_length() >> 3)
-    return torch.nn.functional.pad(rows, (0, 0, 0, lacking)) if lacking else rows
+    return torch.cat([rows, rows.new_zeros(lacking, rows.shape[1])]) if lacking else rows
 
 
 def _takes(left: Tensor, right: Tensor, bias: Tensor | None) -> bool:
