@@ -30,16 +30,20 @@ class Numerics:
     def restore(self, present: "Numerics | None" = None) -> None:
         torch.set_rng_state(self.torch_random)
         random.setstate(self.python_random)
-        if present is None or not _same(present.numpy_random, self.numpy_random):
+        if present is None or not same_state(present.numpy_random, self.numpy_random):
             np.random.set_state(self.numpy_random)
         torch.set_default_dtype(self.default_dtype)
 
 
-def _same(first: Any, second: Any) -> bool:
-    """Compares two states of NumPy's generator."""
-    if type(first) is dict:
-        return first.keys() == second.keys() and all(_same(value, second[key]) for key, value in first.items())
-    return first.tobytes() == second.tobytes() if type(first) is np.ndarray else first == second
+def same_state(first: Any, second: Any) -> bool:
+    """Compares two states of a generator."""
+    if isinstance(first, dict):
+        return same_state(tuple(first.values()), tuple(second.values()))
+    if isinstance(first, tuple):
+        return all(map(same_state, first, second))
+    if isinstance(first, torch.Tensor | np.ndarray):
+        return np.asarray(first).tobytes() == np.asarray(second).tobytes()
+    return bool(first == second)
 
 
 class RankState:

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -144,7 +143,7 @@ def _broadcast(
         if source is None:
             yield from ((info, None) for info in infos)
             continue
-        for bucket in buckets([math.prod(info.shape) * info.dtype.itemsize for info in infos], _BUCKET_MB):
+        for bucket in buckets([info.shape.numel() * info.dtype.itemsize for info in infos], _BUCKET_MB):
             wholes = [_whole(state, info, state.everyone.index == source) for info in infos[bucket]]
             state.everyone.broadcast(wholes, source, note=infos[bucket][0].names[0])
             yield from zip(infos[bucket], wholes, strict=True)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from shardwise._torch.saving import write_count
 from shardwise._torch.touching import is_untouched, sealed_clone
+from shardwise.runtime.rank_state import same_state
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.training.microbatching.captured import LARGEST_ARRAY, LARGEST_TABLE, Captured, Deleted, is_helper
 from shardwise.training.microbatching.forward import own
@@ -152,7 +153,7 @@ class ModuleState:
         A rank may run several stages, and each leaves the others' at the start.
         """
         for place, (generator, first) in enumerate(self._generators):
-            if not _equal(now := _GENERATORS[type(generator)][0](generator), first):
+            if not same_state(now := _GENERATORS[type(generator)][0](generator), first):
                 self._ended[place] = generator, now
         for values in self._fixed:
             values[2] = values[0].where((values[0] != values[1]).any(), values[2])
@@ -160,7 +161,7 @@ class ModuleState:
     def moved_generators(self) -> Changes:
         """The states of the modules' generators that the step has drawn from. Blocks of two stages may share one."""
         states = {slot: _GENERATORS[type(each)][0](each) for slot, (each, _) in self._owned.items()}
-        return {slot: now for slot, now in states.items() if not _equal(now, self._owned[slot][1])}
+        return {slot: now for slot, now in states.items() if not same_state(now, self._owned[slot][1])}
 
     def move_generators(self, states: Changes) -> None:
         _set_generators([(self._owned[slot][0], state) for slot, state in states.items() if slot in self._owned])
@@ -330,17 +331,6 @@ def _same(table: Any, start: Any) -> bool:
     if isinstance(table, dict):
         return table.keys() == start.keys() and all(value is start[key] for key, value in table.items())
     return table == start if isinstance(table, set) else _identical(table, start)
-
-
-def _equal(first: Any, second: Any) -> bool:
-    """Compares two states of a generator."""
-    if isinstance(first, dict):
-        return _equal(tuple(first.values()), tuple(second.values()))
-    if isinstance(first, tuple):
-        return all(map(_equal, first, second))
-    if isinstance(first, Tensor | np.ndarray):
-        return np.asarray(first).tobytes() == np.asarray(second).tobytes()
-    return bool(first == second)
 
 
 def _refill(table: Any, content: Any) -> None:
