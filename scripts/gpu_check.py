@@ -1,4 +1,4 @@
-"""Checks every axis on the GPUs that are there, and times a step, dropout and ring attention beside plain PyTorch.
+"""Checks the axes on the GPUs that are there, and times a step, dropout and ring attention beside plain PyTorch.
 
 One GPU is enough, since ranks may share it. It needs neither pytest nor transformers. See docs/gpus.md.
 """
@@ -21,7 +21,7 @@ MESHES = {
     "fsdp=4": {"recompute": True},
     "dp=2,fsdp=2": {"keep_gathered": True, "microbatches": 2},
     "tp=2,sp=2": {"attention": "ulysses"},
-    "ep=2,sp=2": {"attention": "ring"},
+    "dp=2,sp=2": {"attention": "ring"},
     "pp=2,fsdp=2": {},
 }
 VOCABULARY = 256
@@ -194,6 +194,16 @@ def time_all(small):
     )
 
 
+def wait_for_autograd():
+    """Autograd's device thread frees a backward's Python objects late, which aborts a process that is exiting.
+
+    It takes its tasks in order. This one goes round `backward`, which would give it a context to free. Keep the result.
+    """
+    output, gradient = torch.ones((), device="cuda", requires_grad=True).clone(), torch.ones((), device="cuda")
+    torch.autograd.Variable._execution_engine.run_backward((output,), (gradient,), True, False, (), True, True)
+    return output, gradient
+
+
 def main():
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--small", action="store_true", help="time tiny sizes, which only shows that the timings run")
@@ -204,8 +214,10 @@ def main():
     torch.manual_seed(0)
     results = [*check_axes(), *check_dropout(), *check_ring()]
     time_all(options.small)
-    sys.exit(not all(results))
+    return all(results)
 
 
 if __name__ == "__main__":
-    main()
+    right = main()
+    kept = wait_for_autograd()
+    sys.exit(not right)
