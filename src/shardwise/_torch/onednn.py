@@ -15,7 +15,7 @@ IS_QUICKER = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
 )
-_SMALLEST_PRODUCT = 1 << 23  # multiplications; a smaller one gains less than the call costs
+_SMALLEST_PRODUCT = 1 << 22  # multiplications; a smaller one gains less than the call costs
 _SHORTEST_SIDE = 16
 _kernel: Any = torch.ops.mkldnn._linear_pointwise.default if torch.backends.mkldnn.is_available() else None
 

@@ -18,6 +18,7 @@ bump_versions = torch._C._increment_version
 current_backward = torch._C._current_graph_task_id
 transformed_function_call = autograd_function.custom_function_call  # a custom Function's `apply` under torch.func
 outside_transforms = pyfunctorch.temporarily_clear_interpreter_stack
+forward_mode = forward_ad  # its `_current_level` is negative while no tensor can have a tangent
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 
@@ -43,7 +44,7 @@ def version(tensor: Tensor) -> int | None:
 
 
 def has_tangent(tensor: Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -57,6 +57,11 @@ def current() -> World:
     return _join(None)
 
 
+def joined() -> World | None:
+    """The world that `current` gave last, which is much quicker to find, and cannot change within a step."""
+    return _thread.world or _world
+
+
 def init(*, timeout: float | None = None) -> None:
     """Joins the job that `torchrun`, `srun`, `mpirun` or `shardwise run` started, or adopts `torch.distributed`'s.
 

@@ -16,7 +16,7 @@ from shardwise._torch.aten import native
 from shardwise._torch.pytree import tree_leaves, tree_map
 from shardwise._torch.tensors import never_compiled
 from shardwise.errors import ShardwiseError
-from shardwise.runtime.world import current
+from shardwise.runtime.world import joined
 from shardwise.tensor.aliasing import LIVE_MIRRORS
 from shardwise.tensor.dtensor import DTensor, described, rebind
 from shardwise.tensor.fallback import fallback, gathered, name_of, written
@@ -72,7 +72,7 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
 @never_compiled
 def dispatch(cls: type, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
-    if WATCHES and types is not UNWATCHED and (watch := WATCHES.get(current())) is not None:
+    if WATCHES and types is not UNWATCHED and (watch := WATCHES.get(joined())) is not None:
         return watch.call(func, args, kwargs or {})
     if BORROWING:
         before_use_of((*args, *(kwargs or {}).values()))
@@ -203,4 +203,4 @@ class _Text(str):
 
 
 _CALLERS = (dispatch.__code__, _with_keywords.__code__, _with_mirrors.__code__)
-DTensor.__torch_function__ = classmethod(dispatch)  # type: ignore[assignment]
+DTensor.__torch_function__ = types.MethodType(dispatch, DTensor)  # type: ignore[assignment]

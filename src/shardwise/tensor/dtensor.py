@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._torch.tensors import Function, has_tangent, make_wrapper, never_compiled, set_data, without_interception
+from shardwise._torch.tensors import Function, forward_mode, has_tangent, make_wrapper, never_compiled, set_data, without_interception
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout
@@ -226,7 +226,7 @@ _make: Callable[..., DTensor] = _first_wrapper
 
 def wrap(local: Tensor, layout: Layout) -> DTensor:
     """The DTensor whose shard is `local`, as it is: nothing is checked, and its gradient is not converted."""
-    if has_tangent(local):
+    if forward_mode._current_level >= 0 and has_tangent(local):
         raise ShardwiseError(
             "Forward-mode gradients do not work on sharded tensors, since collectives would drop the tangents. Use "
             "torch.autograd.functional.jvp, which needs only backward."

@@ -87,7 +87,7 @@ def solve(labeller: Labeller, operands: Sequence[Any], *params: Hashable) -> tup
             key.append(operand._layout)
             shards.append(operand._local)
         else:
-            key.append(operand.shape if isinstance(operand, Tensor) else None)
+            key.append(operand.shape if operand is not None and isinstance(operand, Tensor) else None)
             shards.append(operand)
     plan = _plans.get(tuple(key))
     if plan is None:
@@ -105,7 +105,8 @@ def run(labeller: Labeller, function: Callable[..., Any], operands: Sequence[Any
     plan, shards = solve(labeller, operands, *params)
     result = function(*shards)
     if isinstance(result, Tensor):
-        return plan.result(result, shards)
+        layout = None if plan.thin or plan.partial else plan.outputs.get((0, result.shape))
+        return plan.result(result, shards) if layout is None else wrap(result, layout)
     if result is NotImplemented:  # as an operator answers an operand of a foreign type
         return result
     return type(result)([plan.result(each, shards, index) for index, each in enumerate(result)])

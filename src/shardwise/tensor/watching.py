@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from shardwise._torch.tensors import Function
-from shardwise.runtime.world import World, current
+from shardwise.runtime.world import World, joined
 
-WATCHES: dict[World, Any] = {}
+WATCHES: dict[World | None, Any] = {}
 """While this is empty, the dispatch need not look for one."""
 
 
 def active_watch() -> Any:
-    return WATCHES.get(current()) if WATCHES else None
+    return WATCHES.get(joined()) if WATCHES else None
 
 
 @contextmanager

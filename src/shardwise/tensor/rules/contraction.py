@@ -58,7 +58,7 @@ def _linear_on_shards(input: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
 
 @rule("F.linear")
 def linear(func: Op, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    shape = weight.shape
+    shape = weight._layout.shape if type(weight) is DTensor else weight.shape
     if len(shape) != 2 or (bias is not None and bias.ndim != 1):
         product = input @ (weight.mT if weight.ndim > 1 else weight)
         return product if bias is None else product + bias

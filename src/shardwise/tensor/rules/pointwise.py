@@ -117,10 +117,16 @@ def pointwise(func: Op, /, *args: Any, **kwargs: Any) -> Any:
         if (layout := first._layout).partial:
             # A sum that has been reduced before is used as such, so that it is never reduced again as part of another.
             linear = all(getattr(each, "_reduced", None) is None for each in args) and _is_linear(func, args, kwargs)
-        elif shards := [first._local] if len(args) == 1 and not kwargs else _aligned_shards(layout, args, kwargs):
-            result = func(*shards, **kwargs) if kwargs else func(*shards)
+        else:
+            shard, result = first._local, None
+            if len(args) == 1 and not kwargs:
+                result = func(shard)
+            elif len(args) == 2 and not kwargs and type(other := args[1]) is DTensor and other._layout is layout:
+                result = func(shard, other._local)
+            elif shards := _aligned_shards(layout, args, kwargs):
+                result = func(*shards, **kwargs)
             if type(result) is Tensor:  # not so for frexp, or an operator that declines, which take the general way
-                return wrap(result, layout.dense) if result is not shards[0] else first
+                return wrap(result, layout.dense) if result is not shard else first
     if kwargs:
         return run(broadcasting, _with_keywords(func, args, kwargs), (*args, *kwargs.values()), linear)
     return run(broadcasting, func, args, linear)

@@ -21,8 +21,8 @@ Dims = tuple[int, ...]
 
 def reduced_dims(input: Tensor, dim: Any) -> Dims:
     """No dim, or an empty list of them, means all."""
-    if type(dim) is int and input.ndim:
-        return (wrapped_dim(dim, input.ndim),)
+    if type(dim) is int and (ndim := input.ndim):
+        return (wrapped_dim(dim, ndim),)
     given = tuple(dim) if isinstance(dim, list | tuple) else () if dim is None else (dim,)
     dims = tuple(sorted(wrapped_dim(each, input.ndim) for each in given))
     if len(set(dims)) < len(dims):

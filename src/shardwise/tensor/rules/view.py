@@ -79,7 +79,7 @@ def reshape(func: Op, input: DTensor, *args: Any, **kwargs: Any) -> Any:
     if copies:
         shard = moved(input, source)._local.clone(memory_format=torch.contiguous_format)
         return result_of(shard.view(target.local_shape), target)
-    input = view_in(input, source)
+    input = input if source is input._layout else view_in(input, source)
     if not input._local.is_contiguous():
         with contextlib.suppress(RuntimeError):
             return view_of(input, input._local.view(target.local_shape), target)
