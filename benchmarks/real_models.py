@@ -60,7 +60,7 @@ def timed_steps(model, forward_backward, steps):
 def best_rate():
     """Multiplications a second in large square products, while the other core does the same."""
     left, seconds = torch.randn(1536, 1536), []
-    for product in [torch.mm, onednn.product] * 8:
+    for product in [torch.mm, onednn.linear] * 8:
         start = time.perf_counter()
         product(left, left)
         seconds.append(time.perf_counter() - start)

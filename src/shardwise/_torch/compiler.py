@@ -212,7 +212,7 @@ _LIBRARY = torch.library.Library("shardwise", "FRAGMENT")
 def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None and not left.is_contiguous():  # as for a weight's gradient
         return onednn.outer_products(left.t(), right)
-    return onednn.product(left, right, bias)
+    return onednn.linear(left, right.t(), bias)
 
 
 _LIBRARY.define("product(Tensor left, Tensor right, Tensor? bias) -> Tensor")

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._torch.tensors import Function, forward_mode, has_tangent, make_wrapper, never_compiled, set_data, without_interception
+from shardwise._torch.tensors import (
+    Function,
+    forward_mode,
+    has_tangent,
+    make_wrapper,
+    never_compiled,
+    set_data,
+    without_interception,
+)
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import DeviceMesh
 from shardwise.tensor.layout import Layout

@@ -38,10 +38,10 @@ def local_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, tran
 class _Linear(AddsInPlace):
     @staticmethod
     def forward(ctx: Any, transposed: bool, skips: bool, input: Tensor, bias: Tensor | None, weight: Tensor) -> Tensor:
-        ctx.transposed, ctx.skips, ctx.rows = transposed, skips, len(input)
+        ctx.transposed, ctx.skips, ctx.rows = transposed, skips, input.shape[0]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(input if ctx.needs_input_grad[4] else None, weight if ctx.needs_input_grad[2] else None)
-        return onednn.product(input, weight if transposed else weight.t(), bias)
+        return onednn.linear(input, weight.t() if transposed else weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
@@ -54,7 +54,7 @@ class _Linear(AddsInPlace):
         if rows is not None:
             gradient, input = gradient.index_select(0, rows), None if input is None else input.index_select(0, rows)
         if weight is not None:
-            of_input = onednn.product(gradient, weight.t() if ctx.transposed else weight)
+            of_input = onednn.linear(gradient, weight if ctx.transposed else weight.t())
             if rows is not None:
                 of_input = of_input.new_zeros(ctx.rows, of_input.shape[1]).index_copy_(0, rows, of_input)
         if ctx.needs_input_grad[3]:

@@ -109,7 +109,7 @@ class _Facts(NamedTuple):
 
 
 def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, part: slice) -> Tensor:
-    return onednn.product(hidden, weight[part].t(), None if bias is None else bias[part])
+    return onednn.linear(hidden, weight[part], None if bias is None else bias[part])
 
 
 class _Chunked(AddsInPlace):
@@ -154,7 +154,7 @@ class _Chunked(AddsInPlace):
                 logits = kept[index] if index < len(kept) else _product(hidden, weight, bias, part)
                 of_logits = _chunk_gradient(logits, facts, Terms(*(each[index] for each in gradients)), start)
                 if of_hidden is not None:
-                    of_hidden += onednn.product(of_logits, weight[part])
+                    onednn.add_product(of_hidden, of_logits, weight[part])
                 if of_weight is not None:
                     onednn.outer_products(of_logits, hidden, of_weight[part], keep=adds)
                 if of_bias is not None:
