@@ -119,3 +119,18 @@ def test_a_tracing_patch_without_effect(target, monkeypatch):
         inside.setattr(mock, "patch", patch)
         trace()
     assert trace().guards == []
+
+
+@pytest.mark.slow
+def test_builtins_still_compile_after_a_trace():
+    program = """
+import torch
+from shardwise._torch import export
+class Doubling(torch.nn.Module):
+    def forward(self, *tensors):
+        return tensors[0] * 2
+export.trace(Doubling(), [torch.ones(3)])
+scaled = torch.compile(lambda x: x * min(max(len(x), 2), 9), backend="eager", fullgraph=True)
+assert scaled(torch.ones(3)).tolist() == [3, 3, 3]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

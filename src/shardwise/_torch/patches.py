@@ -324,8 +324,10 @@ def while_tracing() -> Iterator[list[Any]]:
 
     with contextlib.ExitStack() as stack:
         with _probed("torch.export", "a traced pipeline could lose a no_grad, a hook or a branch", works):
+            from torch._dynamo.trace_rules import is_builtin_callable
             from torch._subclasses import FakeTensor
 
+            is_builtin_callable(len)  # Dynamo lists the builtins once, when first asked, and must find the real ones
             stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", note_branch))
             stack.enter_context(mock.patch("builtins.len", free_length))
             stack.enter_context(mock.patch.object(Tensor, "register_hook", refuse_hook))
