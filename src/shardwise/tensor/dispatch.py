@@ -81,7 +81,15 @@ def dispatch(cls: type, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs
             return _with_mirrors(func, args, kwargs or {})
         if kwargs:
             return _with_keywords(func, args, kwargs)
-        return RULES.get(func, unruled)(func, *args)
+        function = RULES.get(func, unruled)
+        match len(args):  # Python inlines a call only if it has no star
+            case 1:
+                return function(func, args[0])
+            case 2:
+                return function(func, args[0], args[1])
+            case 3:
+                return function(func, args[0], args[1], args[2])
+        return function(func, *args)
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         if _could_not_bind(error):
             return fallback(func, *args, **kwargs or {})

@@ -98,7 +98,8 @@ class Leaf:
             _reduce_gradients({self: shard})
         else:
             return self.queue.add(self, shard)
-        self.run_hooks()
+        if self.hooks:
+            self.run_hooks()
 
     def hooked(self, grad: Any) -> Any:
         """What the gradient hooks make of a true gradient. They may keep what they see, so the result is a copy."""

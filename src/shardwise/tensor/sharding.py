@@ -38,7 +38,9 @@ def even_sizes(length: int, shards: int) -> tuple[int, ...]:
 
 
 def axes_of(sharding: Sharding) -> tuple[int, ...]:
-    return tuple(axis for factor in sharding for axis in factor.axes)
+    if len(sharding) == 1:
+        return sharding[0].axes
+    return tuple([axis for factor in sharding for axis in factor.axes])
 
 
 def blocks_of(length: int, sharding: Sharding) -> int:
@@ -126,6 +128,8 @@ def with_axis(length: int, sharding: Sharding, axis: int, grid: Sequence[int]) -
 
 def without_axes(sharding: Sharding, axes: Collection[int], grid: Sequence[int]) -> Sharding:
     """Undoes the sharding by `axes`. An axis that splits their shards has no meaning then, and goes too."""
+    if not sharding or not axes:
+        return sharding
     kept: list[Factor] = []
     for factor in sharding:
         factor = factor._replace(axes=tuple(axis for axis in factor.axes if grid[axis] > 1 or axis not in axes))

@@ -118,9 +118,10 @@ def equation(text: str, **flags: Any) -> Labeller:
     left, arrow, right = text.partition("->")
     if not arrow:
         raise ValueError(f"The rule {text!r} has no '->'. Write it like 'b i, o i -> b o'.")
-    inputs, outputs = ([term.split() for term in side.split(",")] for side in (left, right))
+    inputs, outputs = ([tuple(term.split()) for term in side.split(",")] for side in (left, right))
 
-    def dims(term: list[str], extra: int) -> Dims:
+    @functools.cache
+    def dims(term: tuple[str, ...], extra: int) -> Dims:
         spelled = [list(range(-extra, 0)) if word == "..." else [None if word == "_" else word] for word in term]
         return tuple(label for labels in spelled for label in labels)
 

@@ -40,7 +40,8 @@ def _indexing(layout: Layout, entries: tuple[Entry, ...]) -> tuple[Layout, tuple
     A position in a sharded dim is taken as a slice of length 1, which a reshape then removes.
     """
     index = [slice(*entry) if isinstance(entry, tuple) else entry for entry in entries]
-    final = layout.stand_in()[tuple(index)].shape
+    given = tuple(index)
+    final = layout.stand_in()[given]
     source, local, dim = layout, list(index), 0
     shardings: list[Sharding] = []
     for place, entry in enumerate(index):
@@ -56,9 +57,9 @@ def _indexing(layout: Layout, entries: tuple[Entry, ...]) -> tuple[Layout, tuple
             sharding, local[place] = sliced(source, dim, places)  # type: ignore[misc]
             shardings.append(sharding)
         dim += 1
-    result = layout.stand_in()[tuple(index)]
+    result = final if tuple(index) == given else layout.stand_in()[tuple(index)]
     target = Layout(layout.mesh, result.shape, (*shardings, *layout.shardings[dim:]), layout.partial)
-    return source, tuple(local), target.like(result), final
+    return source, tuple(local), target.like(result), final.shape
 
 
 def basic_index(input: DTensor, entries: tuple[Entry, ...]) -> Any:
