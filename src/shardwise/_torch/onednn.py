@@ -45,7 +45,7 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(total: Tensor, rows: Tensor, matrix: Tensor) -> None:
     """Adds `rows @ matrix` to `total`, which may have a wider dtype."""
-    if total.dtype == rows.dtype and not suits(rows, *rows.shape, matrix.shape[1]):
+    if total.dtype == rows.dtype and not suits(rows, rows.shape[0], *matrix.shape):
         total.addmm_(rows, matrix)
     else:
         total.add_(linear(rows, matrix.t()))

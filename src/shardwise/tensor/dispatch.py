@@ -211,4 +211,4 @@ class _Text(str):
 
 
 _CALLERS = (dispatch.__code__, _with_keywords.__code__, _with_mirrors.__code__)
-DTensor.__torch_function__ = types.MethodType(dispatch, DTensor)  # type: ignore[assignment]
+DTensor.__torch_function__ = types.MethodType(dispatch, DTensor)  # type: ignore[method-assign]
