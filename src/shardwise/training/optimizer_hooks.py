@@ -94,14 +94,17 @@ def _fits(parameter: Any, state: dict[str, Any]) -> bool:
     if not isinstance(parameter, DTensor):
         return False
     shard, layout = parameter._local, parameter._layout
-    if not shard.is_cpu or shard.dtype not in (torch.float32, torch.float64) or layout.partial:
+    dtype = shard.dtype
+    if not shard.is_cpu or dtype not in (torch.float32, torch.float64) or layout.partial:
         return False
-    if shard.grad is not None or shard.grad_dtype != shard.dtype:  # the gradient is a partial sum, or of another dtype
+    if shard.grad is not None or shard.grad_dtype is not dtype:  # the gradient is a partial sum, or of another dtype
         return False
     if "step" in state and getattr(state["step"], "dtype", None) not in (torch.float32, torch.float64):
         return False
     for name in _MOMENTS:
         moment = state.get(name, parameter)
-        if not (isinstance(moment, DTensor) and moment._layout.matches(layout) and moment._local.dtype == shard.dtype):
+        if moment is not parameter and not (
+            isinstance(moment, DTensor) and moment._layout.matches(layout) and moment._local.dtype is dtype
+        ):
             return False
     return True

@@ -6,7 +6,7 @@ blocks. Any other weight is gathered when it is first read, and stays for as lon
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -93,10 +93,8 @@ class GatheredWeights:
         def call(*args: Any, **kwargs: Any) -> Any:
             values = bucket.attached(self._cache.fetch(bucket), self._cache.turns)
             frees = self._group.size > 1 and torch.is_grad_enabled() and not self._keep_gathered
-            with ExitStack() as stack:
-                stack.enter_context(self._showing(_copies_of(bucket, values)))
-                if frees:
-                    stack.enter_context(saving_notes(self._cache, bucket, values))
+            saving = saving_notes(self._cache, bucket, values) if frees else nullcontext()
+            with self._showing(_copies_of(bucket, values)), saving:
                 result = forward(*args, **kwargs)
             # Which weights backward reads may differ with a rank's shard, but every rank reaches the block's result.
             if frees and type(result) is DTensor and result._lazy:
