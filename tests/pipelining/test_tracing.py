@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 import pickle
 
 import pytest
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
+from shardwise._torch import settings
 from shardwise.pipelining import SplitPoint, pipe_split, pipeline
 from shardwise.pipelining.pipe import as_tuple
 
@@ -326,3 +328,18 @@ def test_a_language_model_with_tied_weights():
     assert pipe.get_stage_module(0).model.embed_tokens.weight is pipe.get_stage_module(1).lm_head.weight
     assert_matches(pipe, module, **batch(1, 4))
     assert_matches(pickle.loads(pickle.dumps(pipe)), module, **batch(3, 8) | {"labels": torch.randint(31, (3, 8))})
+
+
+@pytest.mark.slow
+def test_a_module_with_marks_still_compiles_whole(request):
+    request.addfinalizer(functools.partial(settings.write, settings.PROCESS_WIDE, settings.read(settings.PROCESS_WIDE)))
+
+    class Marked(nn.Module):
+        def forward(self, x):
+            x = x.sin()
+            pipe_split()
+            return x.cos()
+
+    x = rows(3)
+    pipeline(Marked(), (x,))
+    assert torch.equal(torch.compile(Marked(), backend="eager", fullgraph=True)(x), x.sin().cos())

@@ -46,7 +46,7 @@ class Trace(NamedTuple):
 
 def mark() -> None:
     """Ends a part of the trace that is being taken, if there is one."""
-    if _tracing.get():
+    if not torch.compiler.is_dynamo_compiling() and _tracing.get():  # Dynamo cannot read a ContextVar
         _marker()()
 
 
