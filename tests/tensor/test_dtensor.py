@@ -271,3 +271,28 @@ def test_a_rank_outside_the_mesh_runs_along():
         return None if weight.grad is None else weight.grad.tolist()
 
     assert sw.simulate(body, ranks=3) == [[5] * 3, None, [5] * 3]
+
+
+@pytest.mark.filterwarnings("ignore")  # of the gather, and that PyTorch deprecates such tensors
+def test_a_quantized_tensor_says_so():
+    def run(rank):
+        x = sw.distribute_tensor(torch.arange(4.0), grid(2), [Shard(0)])
+        return x.is_quantized, torch.quantize_per_tensor(x, 0.1, 0, torch.qint8).is_quantized
+
+    assert sw.simulate(run, ranks=2) == [(False, True)] * 2
+
+
+@pytest.mark.parametrize("op", ["addmm", "cat"])
+def test_a_second_derivative_through_an_empty_vector(op):
+    def run(rank):
+        tensors = [values(3, 4), values(4, 1), values(1)]
+        if rank is not None:
+            cuts = Replicate(), Shard(1), Shard(0)
+            tensors = [sw.distribute_tensor(each, grid(2), [cut]) for each, cut in zip(tensors, cuts, strict=True)]
+        x, weight, bias = (each.requires_grad_() for each in tensors)
+        output = torch.addmm(bias, x, weight) if op == "addmm" else torch.cat([bias, bias]) * (x @ weight)
+        first = torch.autograd.grad(output.square().sum(), tensors, create_graph=True)
+        sum(each.square().sum() for each in first).backward()
+        return [whole(each.grad) for each in tensors]
+
+    torch.testing.assert_close(sw.simulate(run, ranks=2), [run(None)] * 2)

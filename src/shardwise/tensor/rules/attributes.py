@@ -15,7 +15,7 @@ from shardwise.tensor.layout import contiguous_strides
 @rule(
     "T.size T.shape T.ndim T.dim T.ndimension T.dtype T.device numel T.nelement T.__len__ T.element_size T.itemsize "
     "T.nbytes T.layout T.is_cpu T.is_cuda T.is_meta T.is_mps T.is_xpu T.is_xla T.is_ipu T.is_mtia T.is_maia "
-    "T.is_vulkan is_signed get_device T.storage_offset T.__dir__"
+    "T.is_vulkan T.is_quantized is_signed get_device T.storage_offset T.__dir__"
 )
 @reads_no_values
 def of_wrapper(func: Op, *args: Any, **kwargs: Any) -> Any:
@@ -29,7 +29,7 @@ def of_dtype(func: Op, input: DTensor) -> bool:
     return getattr(input.dtype, func.__name__)
 
 
-@rule("T.is_sparse T.is_sparse_csr T.is_mkldnn T.is_quantized T.is_nested")
+@rule("T.is_sparse T.is_sparse_csr T.is_mkldnn T.is_nested")
 @reads_no_values
 def never(func: Op, input: DTensor) -> bool:
     return False

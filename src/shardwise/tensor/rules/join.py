@@ -76,7 +76,10 @@ def cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Any:
             return torch.empty(0, dtype=tensor.dtype, device=lead._local.device)
         return shard_of(tensor, layout.with_sharding(dim, part, length))
 
-    return wrap(func(list(map(shard, tensors, parts, lengths)), dim), layout.with_sharding(dim, joined, sum(lengths)))
+    shards, layout = list(map(shard, tensors, parts, lengths)), layout.with_sharding(dim, joined, sum(lengths))
+    if any(each.shape == (0,) and each.requires_grad for each in shards):  # its gradient would have no graph
+        return wrap(torch.squeeze_copy(func([each.unsqueeze(1) for each in shards]), 1), layout)
+    return wrap(func(shards, dim), layout)
 
 
 def _in_rank_order(tensors: Sequence[Any], dim: int) -> Sharding:

@@ -21,7 +21,10 @@ def filled(shard: Tensor, dims: Iterable[int], filler: Filler = Tensor.new_zeros
     for dim in dims:
         if not shard.shape[dim]:
             shape = [*shard.shape[:dim], 1, *shard.shape[dim + 1 :]]
-            shard = torch.cat([shard, filler(shard, shape)], dim)
+            if shard.ndim == 1 and shard.requires_grad:  # cat would give it a gradient that has no graph
+                shard = filler(shard, shape) + shard.sum(dtype=shard.dtype)
+            else:
+                shard = torch.cat([shard, filler(shard, shape)], dim)
     return shard
 
 
