@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import shardwise as sw
 
@@ -11,6 +11,19 @@ import shardwise as sw
 def values(*shape, seed=0, dtype=torch.float64):
     """Distinct values that are the same on every rank."""
     return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed + 7 * len(shape) + sum(shape)))
+
+
+class Boxed:
+    """No tensor, but it handles PyTorch's ops. Like a lazy operator, it takes the other operands for whole ones."""
+
+    def __init__(self, value):
+        self.value = value
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        args, kwargs = tree_map_only(cls, lambda each: each.value, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        return result * result.numel()
 
 
 def grid(*shape):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from tests.tensor.oracle import assert_matches, grid, values
+from tests.tensor.oracle import Boxed, assert_matches, grid, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardwise.errors.FallbackWarning")
 ROWS = sw.Shard(0)
@@ -50,3 +50,20 @@ def test_a_sparse_operand(multiply):
 
 def test_an_op_without_a_gradient_gets_none_on_a_rank_with_an_empty_piece():
     assert_matches(torch.special.hermite_polynomial_h, [values(2, 3), torch.tensor(2.0).double()], [ROWS, None])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, other: x * other,
+        lambda x, other: x.mul(other=other),
+        lambda x, other: torch.mul(x, other),
+        lambda x, other: torch.cat([x, other]),
+        lambda x, other: x @ other,
+        lambda x, other: x.clone().add_(other),
+        lambda x, other: torch.nn.functional.mse_loss(x, other),
+        lambda x, other: torch.kron(x, other),
+    ],
+)
+def test_an_operand_that_handles_ops_itself_gets_the_whole_tensor(function):
+    assert_matches(lambda x: function(x, Boxed(values(4, 4, seed=1))), [values(4, 4)], [ROWS])

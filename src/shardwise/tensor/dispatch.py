@@ -27,11 +27,12 @@ Op = Callable[..., Any]
 Rule = TypeVar("Rule", bound=Op)
 
 RULES: dict[Op, Op] = {}
-UNWATCHED = object()
+UNWATCHED: list[type] = []
 """Stands for `types` in a call that the step's watch has seen already."""
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
 _METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.FunctionType)
+_COMMON = frozenset([DTensor, Tensor, int, float, bool, tuple, torch.dtype])
 _SPACES = {"F": torch.nn.functional, "T": Tensor, "torch": torch, "native": native}
 
 
@@ -70,8 +71,15 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def is_tensor_like(kind: type) -> bool:
+    """Whether it is no tensor, but handles PyTorch's ops. It must get the op, and the whole DTensor with it."""
+    return hasattr(kind, "__torch_function__") and not issubclass(kind, Tensor)
+
+
 @never_compiled
 def dispatch(cls: type, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    if len(types) > 1 and any(map(is_tensor_like, types)):
+        return NotImplemented
     if WATCHES and types is not UNWATCHED and (watch := WATCHES.get(joined())) is not None:
         return watch.call(func, args, kwargs or {})
     if BORROWING:
@@ -103,6 +111,9 @@ def add_shortcuts() -> None:
     def shortcut(func: Op) -> Op:
         @functools.wraps(func)
         def method(*args: Any, **kwargs: Any) -> Any:
+            for each in (*args, *kwargs.values()) if kwargs else args:
+                if type(each) not in _COMMON and is_tensor_like(type(each)):
+                    return func(*args, **kwargs)
             return dispatch(DTensor, func, (), args, kwargs)
 
         return never_compiled(method)

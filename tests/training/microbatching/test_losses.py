@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise as sw
 from tests import models
+from tests.tensor.oracle import Boxed
 from tests.training import small
 from tests.training.microbatching.oracle import MESHES, assert_steps_match
 
@@ -119,6 +120,7 @@ ONE_PASS = {
     "batchmean": lambda out, b: F.kl_div(
         out.log_softmax(-1), out.detach().roll(1, -1).softmax(-1), reduction="batchmean"
     ),
+    "boxed operands": lambda out, b: (scores(out, b) * Boxed(b["rewards"])).mean() * Boxed(0.5),
     "clamped gradients": hooked(lambda grad: grad.clamp(-0.01, 0.01)),
 }
 TOTALS_FIRST = {
@@ -132,6 +134,7 @@ TOTALS_FIRST = {
     "count from the output": lambda out, b: out.relu().sum() / (out > 0).sum(),
     "detached baseline": lambda out, b: (scores(out, b) - scores(out, b).mean().detach()).square().mean(),
     "into a plain tensor": into_a_plain_tensor,
+    "boxed factor": lambda out, b: small.whole(ce(out, b)).sqrt() * Boxed(ce(out, b)),
     "gathered by hand": lambda out, b: small.whole(scores(out, b)).cumsum(0).square().mean(),
 }
 GATHERED = {

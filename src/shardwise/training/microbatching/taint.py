@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwise._torch.tensors import storage_address, without_interception
 from shardwise.errors import ShardwiseError
+from shardwise.tensor.dispatch import is_tensor_like
 from shardwise.tensor.dtensor import DTensor
 from shardwise.tensor.watching import active_watch
 from shardwise.training.microbatching.axis import EXPIRED
@@ -79,6 +80,8 @@ class TaintedPlain(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_tensor_like, types)):
+            return NotImplemented
         watch = active_watch()
         if watch is None:
             raise ShardwiseError(EXPIRED)
