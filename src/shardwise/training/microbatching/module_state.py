@@ -22,6 +22,7 @@ from shardwise.runtime.rank_state import same_state
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.training.microbatching.captured import LARGEST_ARRAY, LARGEST_TABLE, Captured, Deleted, is_helper
 from shardwise.training.microbatching.forward import own
+from shardwise.training.microbatching.snapshot import Snapshot
 
 Slot = tuple[str, str, Any]
 """A module's name, that of its table ("" for its attributes), and a key there or None for all of a list or set."""
@@ -71,12 +72,11 @@ class ModuleState:
         variables = self._tables[PRIVATE, ""] = self._captured.table
         self._note((PRIVATE, ""), variables, variables, _DEEPEST)
         self._originals = {place: table.copy() for place, table in self._tables.items()}
-        self._views = [dict.values(table) if isinstance(table, dict) else table for table in self._tables.values()]
         self._ended: list[tuple[Any, Any]] = self._generators.copy()
         for each in self._tensors.values():
             self._show(each)
         self._captured.write()
-        self._expected = self._values()
+        self._expected = Snapshot(self._tables.values())
 
     def _captured_modules(
         self, known: Mapping[str, nn.Module], on_mesh: Callable[[nn.Module], Any]
@@ -189,7 +189,7 @@ class ModuleState:
         for place in {*places, *(place for each in written for place, _ in each.places)}:
             _refill(self._tables[place], self._start_of(place))
         if written or places:
-            self._expected = self._values()
+            self._expected = Snapshot(self._tables.values())
             self._captured.write()
         _set_generators(self._generators)
         for tensor, first, _ in self._fixed:
@@ -252,12 +252,8 @@ class ModuleState:
                     start[key] = self._tensors[id(value)].live
         return start
 
-    def _values(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(self._views))
-
     def _changed_tables(self) -> list[tuple[str, str]]:
-        """Nearly always there is none, and one pass over all values tells."""
-        if _identical(self._values(), self._expected):
+        if self._expected.is_current():
             return []
         return [place for place, table in self._tables.items() if not _same(table, self._start_of(place))]
 
@@ -323,14 +319,12 @@ def _is_state(tensor: Any) -> bool:
     return timeless and dense and not shard.requires_grad and not isinstance(tensor, nn.Parameter)
 
 
-def _identical(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
-
-
 def _same(table: Any, start: Any) -> bool:
     if isinstance(table, dict):
         return table.keys() == start.keys() and all(value is start[key] for key, value in table.items())
-    return table == start if isinstance(table, set) else _identical(table, start)
+    if isinstance(table, set):
+        return table == start
+    return len(table) == len(start) and all(map(operator.is_, table, start))
 
 
 def _refill(table: Any, content: Any) -> None:

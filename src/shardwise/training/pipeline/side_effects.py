@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from shardwise.training.microbatching.captured import LARGEST_TABLE, Deleted, is_helper
 from shardwise.training.microbatching.module_state import INERT, STRUCTURE
+from shardwise.training.microbatching.snapshot import Snapshot
 from shardwise.training.models.blocks import Block
 from shardwise.training.models.signature import is_cache, recorded_outputs
 from shardwise.training.pipeline.stubs import pack
@@ -40,10 +41,11 @@ class Containers:
         self.caches: list[Any] = []
         self.paths: dict[int, Path] = {}  # by id
         self._before: dict[Path, Any] = {}
+        self._snapshot: Snapshot
         for name, module in modules.items():
             self._add((name,), module, vars(module))
             for key, value in vars(module).items():
-                if key not in _NOT_STATE:
+                if key not in _NOT_STATE and type(value) not in INERT:
                     self._explore_state((name, key), value)
         self._explore((), (recorded_outputs(), *args, *kwargs.values()))
 
@@ -54,16 +56,15 @@ class Containers:
 
     def _explore_state(self, path: Path, value: Any) -> None:
         """Only what a step sets back before each forward, which leaves out data and the objects of libraries."""
-        if type(value) in INERT:
-            return
         table = value if isinstance(value, _TABLES) else vars(value) if is_helper(value) else None
         if table is not None and id(value) not in self.paths and (len(path) == 2 or len(table) <= LARGEST_TABLE):
             self._add(path, value, table)
-            for key, child in _items(table) if len(path) <= _DEEPEST else ():
-                self._explore_state((*path, key), child)
+            for key, child in _items(table) if table and len(path) <= _DEEPEST else ():
+                if type(child) not in INERT:
+                    self._explore_state((*path, key), child)
 
     def _explore(self, path: Path, value: Any) -> None:
-        if isinstance(value, Tensor) or callable(value) or id(value) in self.paths:
+        if type(value) in INERT or isinstance(value, Tensor) or callable(value) or id(value) in self.paths:
             return
         table = value if isinstance(value, (*_TABLES, tuple)) else getattr(value, "__dict__", None)
         if is_cache(value):
@@ -77,12 +78,13 @@ class Containers:
 
     def remember(self) -> None:
         self._before = {path: (dict if isinstance(table, dict) else list)(table) for path, table in self.tables.items()}
+        self._snapshot = Snapshot(self.tables.values())
 
     def edits(self) -> list[Edit]:
         """Since `remember`. One that cannot be pickled is left out, and a dry run refuses a use of its tensors."""
         found = []
-        for path, table in self.tables.items():
-            for key, value in _differences(self._before[path], table) if table or self._before[path] else ():
+        for path, table in () if self._snapshot.is_current() else self.tables.items():
+            for key, value in _differences(self._before[path], table):
                 with suppress(pickle.PicklingError, TypeError, AttributeError):
                     pack(value, known=self.paths)
                     found.append(Edit(path, key, value))
