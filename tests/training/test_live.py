@@ -261,3 +261,29 @@ def test_transformers_own_changes(mesh, change, tied, tmp_path):
 
     base = models.build("llama", layers=2, tie_word_embeddings=tied)
     assert_as_on_one_device(program, base, mesh, models.TOLERANCE)
+
+
+def test_a_parameter_that_moves_to_the_next_module_is_noticed():
+    class Gain(nn.Module):
+        def forward(self, x):
+            return x.tanh() * getattr(self, "gain", 1)
+
+    class Gained(small.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = Gain(), Gain()
+            self.first.gain = nn.Parameter(torch.randn(6))
+
+        def forward(self, x):
+            return self.second(self.first(super().forward(x)))
+
+    def program(model, parallelize, rank):
+        model = parallelize(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        steps(model, optimizer)
+        layer = model.layers[0]
+        layer.second.gain = layer.first.gain
+        del layer.first.gain
+        return steps(model, optimizer)
+
+    assert_as_on_one_device(program, small.seeded(small.Tagger, 2, Gained), "fsdp=2")

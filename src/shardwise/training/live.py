@@ -207,7 +207,7 @@ class _Contents:
         self.modules = list(model.modules())
         self._tables: list[Any] = [table for each in self.modules for table in (each._modules, each._parameters)]
         self._buffer_tables = [module._buffers for module in self.modules]
-        self._names, self._members = list(chain.from_iterable(self._tables)), list(self._present_members())
+        self._names, self._members = self._present_names(), list(self._present_members())
         self._parameters = list(model.parameters())
         self._kinds = list(map(_kind_of, self._parameters))
         self._slots: list[tuple[int, str]] = []
@@ -223,11 +223,15 @@ class _Contents:
 
     def differ(self) -> bool:
         return (
-            list(chain.from_iterable(self._tables)) != self._names
+            self._present_names() != self._names
             or not all(map(operator.is_, self._present_members(), self._members))
             or list(map(_kind_of, self._parameters)) != self._kinds
             or self._present_slots() != self._slots
         )
+
+    def _present_names(self) -> list[Any]:
+        """With the tables' lengths, or a member could move from the end of one to the start of the next."""
+        return [*map(len, self._tables), *chain.from_iterable(self._tables)]
 
     def _present_members(self) -> Iterator[Any]:
         return chain.from_iterable(map(dict.values, self._tables))
