@@ -38,6 +38,23 @@ def test_dropout_does_not_depend_on_the_mesh(name, mesh, options):
     torch.testing.assert_close(train_with_dropout(name, mesh, **options), expected, **models.TOLERANCE)
 
 
+@pytest.mark.parametrize("mesh", ["dp=1", "dp=2,pp=2"])
+@pytest.mark.filterwarnings("ignore:The samples of the batch are related", "ignore::shardwise.errors.FallbackWarning")
+def test_a_draw_from_the_whole_batch_does_not_depend_on_the_microbatches(mesh):
+    def loss_fn(out, batch):
+        picks = torch.multinomial(out[:, 0].softmax(-1), 1)
+        return nn.functional.dropout(out[:, 1].gather(1, picks)).square().mean()
+
+    def step(rank, model, mesh, microbatches):
+        torch.manual_seed(5)
+        model = sw.parallelize(model, sw.make_mesh(mesh), microbatches=microbatches)
+        return model.forward_backward(small.tagging(), loss_fn=loss_fn), small.gradients(model)
+
+    model = small.seeded(small.Tagger)
+    (expected,) = sw.simulate(step, (model, "dp=1", 1), ranks=1)
+    small.assert_same_step(sw.simulate(step, (model, mesh, 3), ranks=models.ranks_of(mesh)), expected)
+
+
 def test_checkpointing_replays_dropout_in_the_ordinary_loop():
     def train(rank, model):
         torch.manual_seed(5)

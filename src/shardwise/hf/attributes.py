@@ -14,6 +14,7 @@ from torch import Tensor
 from shardwise import collectives
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.microbatching.captured import is_helper
+from shardwise.training.microbatching.tables import attributes_of, refill
 from shardwise.training.state import State
 from shardwise.trees import equal, map_leaves
 
@@ -34,7 +35,7 @@ class Attributes:
 
     def reset(self) -> None:
         for table, start in self._tables.values():
-            _refill(table, start)
+            refill(table, start)
         for tensor, start in self._tensors.values():
             if not equal(tensor, start):
                 tensor.copy_(start)
@@ -53,7 +54,7 @@ class Attributes:
             if path in self._tables:
                 table = self._tables[path][0]
                 change = map_leaves(lambda _, leaf: leaf.to(state.device) if isinstance(leaf, Tensor) else leaf, change)
-                table.update(change) if isinstance(table, dict) else _refill(table, change)
+                table.update(change) if isinstance(table, dict) else refill(table, change)
 
     def _changes(self) -> Iterator[tuple[_Path, Any]]:
         for path, (table, start) in self._tables.items():
@@ -77,11 +78,6 @@ def _tables(path: _Path, table: Any, seen: set[int]) -> Iterator[tuple[_Path, An
     seen.add(id(table))
     yield path, table
     for key, value in table.items() if isinstance(table, dict) else enumerate(table):
-        inner = vars(value) if is_helper(value) else value
+        inner = attributes_of(value) if is_helper(value) else value
         if isinstance(inner, dict | list) and id(inner) not in seen and (path or key not in _DATA):
             yield from _tables((*path, key), inner, seen)
-
-
-def _refill(table: Any, content: Any) -> None:
-    table.clear()
-    (table.update if isinstance(table, dict) else table.extend)(content)

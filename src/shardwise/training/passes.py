@@ -30,7 +30,7 @@ from shardwise.training.fsdp.hooks import GatheredWeights
 from shardwise.training.loss import LossFn, OuterWeights, count_of_targets, named_losses
 from shardwise.training.microbatching.axis import Missing, Pending, TimeMesh, Whole, is_timed
 from shardwise.training.microbatching.forward import Forward
-from shardwise.training.microbatching.module_state import Changes, ModuleState, is_write
+from shardwise.training.microbatching.module_state import Changes, ModuleState, Slot, Undone, is_write, repeated
 from shardwise.training.microbatching.taint import Level, TaintedPlain, taint_of
 from shardwise.training.microbatching.totals import Totals
 from shardwise.training.microbatching.watch import Watch
@@ -123,6 +123,7 @@ class Passes:
             not self._final_stage and parts.state.device.type == "cpu" and share_of_targets(task.batch.tree) < 0.9
         )
         self.report = Report()
+        self.repeated: dict[int, set[Slot]] = {}  # of each stage's changes, those that an earlier one has made
         self.output: Any = None
 
     def forward(self, stage: int, microbatch: int, received: Message | None) -> Message:
@@ -232,6 +233,12 @@ class Passes:
             if forward.terms.feed(_shard(tensor)):
                 raise Whole("a sum over samples that goes on to the next stage")
 
+        inherited: Changes = {}
+
+        def caught_up() -> None:
+            if is_last and task.modules is not None:
+                inherited.update(task.modules.edited())
+
         function = parts.state.model if task.gives_loss else parts.own_forward  # whose hooks have run already
         counting: Any = watching_losses() if batch.local and task.weights is None else nullcontext([])
         meshes = (mesh, batch.mesh, parts.state.compute_mesh)
@@ -243,6 +250,7 @@ class Passes:
             check,
             task.modules,
             task.gives_loss,
+            caught_up,
         )
         if task.calls_model:
             call = call._replace(function=task.loss_fn, args=[inputs], kwargs={})  # type: ignore[arg-type]
@@ -261,15 +269,18 @@ class Passes:
             if stage == self._final_stage:
                 result = self._loss(result, inputs, forward, is_last, ops) if task.gives_loss else self._output(result)
             if task.modules is not None and (is_last or task.in_time):
-                self._keep_changes(stage, microbatch)
+                self._keep_changes(stage, microbatch, inherited)
         if is_last and stage == self._final_stage:
             self.report.host_state = host_state()
             if task.modules is not None and stage:
                 self.report.generators = task.modules.moved_generators()
         return result
 
-    def _keep_changes(self, stage: int, microbatch: int) -> None:
-        """Every microbatch adds its part to what the modules keep, and the last one has all of it."""
+    def _keep_changes(self, stage: int, microbatch: int, inherited: Changes) -> None:
+        """Every microbatch adds its part to what the modules keep, and the last one has all of it.
+
+        The `inherited` changes are those that the earlier stages report too.
+        """
         watch, modules, is_last = self._task.watch, self._task.modules, microbatch == self._last[stage]
         assert watch is not None and modules is not None
 
@@ -292,7 +303,8 @@ class Passes:
                 for each in tensors:
                     watch.require(each)
         if is_last:
-            self.report.changes[stage] = changes
+            self.report.changes[stage] = changes | {slot: Undone for slot in inherited if slot not in ended}
+            self.repeated[stage] = repeated(inherited, ended)
             modules.keep_generators()
 
     def _output(self, output: Any) -> Message:

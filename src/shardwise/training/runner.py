@@ -26,7 +26,7 @@ from shardwise.tensor.watching import active_watch
 from shardwise.training import gradients
 from shardwise.training.inventory import states_in
 from shardwise.training.microbatching.axis import is_timed
-from shardwise.training.microbatching.module_state import PRIVATE, Changes, ModuleState
+from shardwise.training.microbatching.module_state import PRIVATE, Changes, ModuleState, Slot
 from shardwise.training.microbatching.watch import Watch
 from shardwise.training.overlap import GradientOverlap
 from shardwise.training.passes import Parts, Passes, Report, Task
@@ -49,14 +49,15 @@ class Runner:
         self._inseparable: set[Hashable] = set()  # the kinds of call that had to run on the whole batch
         self._warned: set[str] = set()
         self._modules = dict(state.model.named_modules())
-        self._in_blocks: set[str] = set()
+        self._in_blocks: dict[str, int] = {}  # the first stage that runs each such module
         self._overlap = GradientOverlap(state, () if isinstance(state.model, Pipe) else self._hook_blocks())
 
     def _hook_blocks(self) -> list[nn.Module]:
         """Gives this rank's."""
         model, stage_of, schedule = self._state.model, self._plan.split.stage_of, self._plan.schedule
-        inside = {member for name in stage_of for member in model.get_submodule(name).modules()}
-        self._in_blocks = {name for name, module in self._modules.items() if module in inside}
+        backwards = sorted(stage_of, key=stage_of.__getitem__, reverse=True)
+        inside = {member: stage_of[name] for name in backwards for member in model.get_submodule(name).modules()}
+        self._in_blocks = {name: inside[module] for name, module in self._modules.items() if module in inside}
         mine = (name for name, stage in stage_of.items() if schedule.rank_of(stage) == self._state.pipeline.index)
         blocks = list(dict.fromkeys(map(model.get_submodule, mine)))
         for block in blocks:
@@ -204,7 +205,11 @@ class Runner:
             report,
             error=report.error and _portable(report.error, state.mesh._world.rank),
             losses={name: (0.0 if on_gpu else value, dtype) for name, (value, dtype) in report.losses.items()},
-            changes={stage: pack(self._shared(each, task)) for stage, each in changes.items() if each},
+            changes={
+                stage: pack(self._shared(each, task, stage, passes.repeated[stage]))
+                for stage, each in changes.items()
+                if each
+            },
         )
         reports, extras = zip(*collectives.all_gather_object((sent, extra), group=peers), strict=True)
         return passes, list(reports), list(extras)
@@ -217,15 +222,18 @@ class Runner:
         names = state.mesh.mesh_dim_names or ()
         return state.mesh._group(tuple(names.index(name) for name in (*BATCH_AXES, "pp") if name in names)).ranks
 
-    def _shared(self, changes: Changes, task: Task) -> Changes:
-        """What other ranks must take over: other stages what lies outside the blocks, and other replicas all."""
+    def _shared(self, changes: Changes, task: Task, stage: int, repeated: set[Slot]) -> Changes:
+        """What other replicas must take over is all. Other stages lack what lies outside the blocks, and what the
+        model did to an earlier stage's block after that stage had left the forward."""
         if task.batch.replicas.index and task.batch.local:
             return {}
-        return {
-            slot: value
-            for slot, value in sendable({key: changes[key] for key in changes if key[0][:1] != PRIVATE}).items()
-            if (task.batch.local or slot[0] not in self._in_blocks) and all(map(_is_settled, leaves(value).values()))
-        }
+
+        def is_needed(slot: Slot) -> bool:
+            owner = self._in_blocks.get(slot[0])
+            return task.batch.local or owner is None or (owner < stage and slot not in repeated)
+
+        needed = {slot: value for slot, value in changes.items() if slot[0][:1] != PRIVATE and is_needed(slot)}
+        return {slot: each for slot, each in sendable(needed).items() if all(map(_is_settled, leaves(each).values()))}
 
     def _all_changes(self, task: Task, own: Report, reports: list[Report]) -> list[Changes]:
         """In the order of the stages. Replicas with batches of their own follow the first, so that they stay equal."""

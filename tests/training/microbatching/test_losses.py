@@ -39,6 +39,12 @@ def masked_in_place(out, b):
     return F.cross_entropy(out.transpose(1, 2), labels)
 
 
+def scaled_in_a_list(out, b):
+    weights = [b["mask"].clone(), b["rewards"].abs()]
+    torch._foreach_mul_(weights, 3.0)
+    return tokens(out, b).sum() / (weights[0].sum() + weights[1].sum())
+
+
 def added_in_place(out, b):
     loss = ce(out, b)
     loss += 0.1 * out.logsumexp(-1).square().mean()
@@ -134,6 +140,7 @@ TOTALS_FIRST = {
     "count from the output": lambda out, b: out.relu().sum() / (out > 0).sum(),
     "detached baseline": lambda out, b: (scores(out, b) - scores(out, b).mean().detach()).square().mean(),
     "into a plain tensor": into_a_plain_tensor,
+    "scaled in a list": scaled_in_a_list,
     "boxed factor": lambda out, b: small.whole(ce(out, b)).sqrt() * Boxed(ce(out, b)),
     "gathered by hand": lambda out, b: small.whole(scores(out, b)).cumsum(0).square().mean(),
 }

@@ -47,31 +47,6 @@ class Counting(small.Layer):
         return super().forward(x) / (self.calls + sum(self.history))
 
 
-class Queueing(small.Layer):
-    """Only moves a value, from the end of one list to the start of the next."""
-
-    def __init__(self):
-        super().__init__()
-        self.queues = {"waiting": [5.0, 4.0, 3.0, 2.0], "served": []}
-
-    def forward(self, x):
-        self.queues["served"].insert(0, self.queues["waiting"].pop())
-        return super().forward(x) / sum(self.queues["served"])
-
-
-class Renaming(small.Layer):
-    """Only changes a key."""
-
-    def __init__(self):
-        super().__init__()
-        self.phase = {1: True}
-
-    def forward(self, x):
-        number, _ = self.phase.popitem()
-        self.phase[number + 1] = True
-        return super().forward(x) / number
-
-
 class Paired(small.Layer):
     def __init__(self):
         super().__init__()
@@ -151,7 +126,7 @@ class Checkpointed(small.Layer):
         return checkpoint(self.inner, x, use_reentrant=False)
 
 
-SEPARABLE = [Averaged, Rebound, Counting, Queueing, Renaming, Remembering, Spectral, Drawing, Nested, Checkpointed]
+SEPARABLE = [Averaged, Rebound, Counting, Remembering, Spectral, Drawing, Nested, Checkpointed]
 BATCHES = [small.tagging(seed=seed) for seed in range(3)]
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch.pytree import tree_leaves
+from shardwise.errors import ShardwiseError
 from shardwise.tensor.dispatch import Op, rule, unruled
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.tensor.fallback import name_of
@@ -180,10 +181,15 @@ def native_dropout(func: Op, input: DTensor, p: float, train: bool | None) -> An
 def with_agreed_seed(func: Op, /, *args: Any, generator: Generator = None, **kwargs: Any) -> Any:
     """Every rank runs the whole op, so all must draw the same numbers."""
     mesh = mesh_of(tree_leaves((args, kwargs)))
-    key = next_key(mesh, generator)
+    source = generator or torch.default_generator
+    before, key = source.get_state(), next_key(mesh, generator)
     devices = [torch.cuda.current_device()] if mesh.device_type == "cuda" else []
-    with torch.random.fork_rng(devices):
-        torch.default_generator.manual_seed(key)
-        for device in devices:
-            torch.cuda.default_generators[device].manual_seed(key)
-        return unruled(func, *args, **kwargs)
+    try:
+        with torch.random.fork_rng(devices):
+            torch.default_generator.manual_seed(key)
+            for device in devices:
+                torch.cuda.default_generators[device].manual_seed(key)
+            return unruled(func, *args, **kwargs)
+    except ShardwiseError:  # an op that needs all microbatches is tried again, and must then get the same key
+        source.set_state(before)
+        raise

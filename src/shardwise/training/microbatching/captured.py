@@ -9,22 +9,22 @@ import functools
 import sys
 import sysconfig
 import types
+from collections import ChainMap, UserDict, UserList
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from shardwise.training.microbatching.tables import MAPPINGS, Deleted, attributes_of, has_slots
+
 LARGEST_TABLE = 256  # entries; a larger one is data
 LARGEST_ARRAY = 1 << 20  # elements; likewise
 _DEEPEST = 6
+_HOLDERS = (types.SimpleNamespace, UserDict, UserList, ChainMap)
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _STORES = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR")
 _ITEM = "[]"  # among the stored names, for an assignment to any item
 _DICT_WRITES = ("update", "setdefault", "pop", "clear")
-
-
-class Deleted:
-    """Stands for the value of an attribute that was removed."""
 
 
 @functools.cache
@@ -38,8 +38,8 @@ def _is_users(module: str | None) -> bool:
 def is_helper(value: Any) -> bool:
     """Whether it is an object that keeps the user's state in its attributes."""
     kind = type(value)
-    own = kind is types.SimpleNamespace or _is_users(kind.__module__)
-    return own and not isinstance(value, nn.Module | Tensor | type) and hasattr(value, "__dict__")
+    own = kind in _HOLDERS or _is_users(kind.__module__)
+    return own and not isinstance(value, nn.Module | Tensor | type) and (hasattr(value, "__dict__") or has_slots(kind))
 
 
 class _Names(NamedTuple):
@@ -129,8 +129,9 @@ class Captured:
         elif type(value) in (dict, list, tuple) and len(value) <= LARGEST_TABLE:
             yield from tuple(value.values() if isinstance(value, dict) else value)
         elif is_helper(value) or (id(value) in self._trusted and type(getattr(value, "__dict__", None)) is dict):
+            attributes = attributes_of(value)
             for name in ("__call__", *sorted(self._names.used)):
-                yield from (self._variable(vars(value), name), getattr(type(value), name, None))
+                yield from (self._variable(attributes, name), getattr(type(value), name, None))
 
     def _variable(self, home: Any, name: str) -> Any:
         value = _get(home, name)
@@ -144,7 +145,7 @@ class Captured:
 
 def _get(home: Any, name: Any) -> Any:
     try:
-        return home[name] if isinstance(home, dict | list) else home.cell_contents
+        return home[name] if isinstance(home, (*MAPPINGS, list)) else home.cell_contents
     except (LookupError, ValueError):
         return Deleted
 
@@ -152,7 +153,7 @@ def _get(home: Any, name: Any) -> Any:
 def _set(home: Any, name: Any, value: Any) -> None:
     if isinstance(home, list):
         home[name : name + 1] = [] if value is Deleted else [value]
-    elif not isinstance(home, dict):
+    elif not isinstance(home, MAPPINGS):
         home.cell_contents = None if value is Deleted else value
     elif value is Deleted:
         del home[name]

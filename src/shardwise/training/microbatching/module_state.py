@@ -8,7 +8,6 @@ import copy
 import itertools
 import operator
 import random
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,12 +19,24 @@ from shardwise._torch.saving import write_count
 from shardwise._torch.touching import is_untouched, sealed_clone
 from shardwise.runtime.rank_state import same_state
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.training.microbatching.captured import LARGEST_ARRAY, LARGEST_TABLE, Captured, Deleted, is_helper
+from shardwise.training.microbatching.captured import LARGEST_ARRAY, LARGEST_TABLE, Captured, is_helper
 from shardwise.training.microbatching.forward import own
-from shardwise.training.microbatching.snapshot import Snapshot
+from shardwise.training.microbatching.tables import (
+    CONTAINERS,
+    MAPPINGS,
+    Deleted,
+    Order,
+    Snapshot,
+    attributes_of,
+    edit,
+    edits_of,
+    hold_the_same,
+    items_of,
+    refill,
+)
 
 Slot = tuple[str, str, Any]
-"""A module's name, that of its table ("" for its attributes), and a key there or None for all of a list or set."""
+"""A module's name, that of its table ("" for its attributes), and a key there or `Content`."""
 
 Changes = dict[Slot, Any]
 
@@ -36,7 +47,6 @@ _DEEPEST = 3  # levels of containers and helper objects in a module
 STRUCTURE = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_buffers", *STRUCTURE}
 _FACTS = ("dtype", "shape", "device")
-_CONTAINERS = (dict, list, set, deque)
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
@@ -49,6 +59,14 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
 }
 INERT = frozenset([int, float, bool, str, type(None)])
 LARGEST_BLIND_COPY = 1 << 20  # bytes; on a GPU, copying this much anew costs less than asking whether it has changed
+
+
+class Content:
+    """Stands for a key whose value is all of a list, a set or a deque."""
+
+
+class Undone:
+    """Stands for the value of a slot that an earlier stage has changed, and a later one has changed back."""
 
 
 class ModuleState:
@@ -95,6 +113,9 @@ class ModuleState:
             if isinstance(value, tuple):  # which can hold no copies, so its tensors are set back in place
                 fixed = (each for each in value if type(each) is Tensor and _is_state(each))
                 self._fixed += [[each, *[each.clone()] * 2] for each in fixed]
+                if depth and len(value) <= LARGEST_TABLE:
+                    others = [index for index, each in enumerate(value) if not isinstance(each, Tensor)]
+                    self._note(_inside(place, key), value, others, depth - 1)
             elif isinstance(value, Tensor):
                 if type(value) in (Tensor, DTensor) and _is_state(value):
                     self._tensors.setdefault(id(value), _Copy(value)).places.append((place, key))
@@ -105,22 +126,22 @@ class ModuleState:
                         self._owned[name, path, key] = self._generators[-1]
             elif name == PRIVATE:  # where lists are logs, and helper objects are followed by name
                 if isinstance(value, dict) and depth and len(value) <= LARGEST_TABLE:
-                    self._add((name, f"{path}[{key!r}]"), value, depth)
-            elif isinstance(value, _CONTAINERS):
+                    self._add(_inside(place, key), value, depth)
+            elif isinstance(value, CONTAINERS):
                 if not path or (depth and len(value) <= LARGEST_TABLE):
-                    self._add((name, f"{path}[{key!r}]" if path else key), value, depth)
+                    self._add(_inside(place, key), value, depth)
             elif depth and is_helper(value):
-                self._add((name, f"{path}[{key!r}]" if path else key), vars(value), depth)
+                self._add(_inside(place, key), value, depth)
 
-    def _add(self, place: tuple[str, str], table: Any, depth: int) -> None:
-        self._tables[place] = table
+    def _add(self, place: tuple[str, str], value: Any, depth: int) -> None:
+        table = self._tables[place] = value if isinstance(value, CONTAINERS) else attributes_of(value)
         if place[1] in STRUCTURE:
             return
-        holder = self._holders.setdefault(id(table), place[0])
+        holder = self._holders.setdefault(id(value), place[0])
         if holder != place[0] and place[0] != PRIVATE:  # so it is the whole model's, whose state all stages share
             self._tables.setdefault(("", f"{holder}, shared {place[1]}"), table)
-        if isinstance(table, dict | list) and table:
-            self._note(place, table, table if isinstance(table, dict) else range(len(table)), depth - 1)
+        if table and not isinstance(table, set):
+            self._note(place, table, table if isinstance(table, MAPPINGS) else range(len(table)), depth - 1)
 
     def written(self, exact_in: Callable[[str], bool] = lambda _: True) -> Changes:
         """The tensors that the running forward has changed in place.
@@ -136,16 +157,21 @@ class ModuleState:
 
     def changes(self, exact_in: Callable[[str], bool] = lambda _: True) -> Changes:
         """What the forward that has just run has set or written to."""
-        found = self.written(exact_in)
+        edited = self.edited()
+        written = {slot: value for slot, value in self.written(exact_in).items() if (*slot[:2], Content) not in edited}
+        return dict(sorted((written | edited).items(), key=lambda pair: (pair[0][2] is Order, repr(pair[0]))))
+
+    def edited(self) -> Changes:
+        """What the running forward has put into tables, or taken out of them."""
+        found: Changes = {}
+        self._captured.read()
         for place in self._changed_tables():
             table, before = self._tables[place], self._start_of(place)
-            if isinstance(table, dict):
-                found |= {(*place, key): Deleted for key in before if key not in table}
-                found |= {(*place, key): value for key, value in table.items() if before.get(key, Deleted) is not value}
+            if isinstance(table, MAPPINGS):
+                found |= {(*place, key): value for key, value in edits_of(before, table).items()}
             else:
-                found = {slot: value for slot, value in found.items() if slot[:2] != place}
-                found[*place, None] = table.copy()
-        return dict(sorted(found.items(), key=lambda pair: repr(pair[0])))
+                found[*place, Content] = table.copy()
+        return found
 
     def keep_generators(self) -> None:
         """Those that the modules own, and the tensors in tuples, end the step where this forward has moved them.
@@ -187,7 +213,7 @@ class ModuleState:
         for each in written:
             each.renew()
         for place in {*places, *(place for each in written for place, _ in each.places)}:
-            _refill(self._tables[place], self._start_of(place))
+            refill(self._tables[place], self._start_of(place))
         if written or places:
             self._expected = Snapshot(self._tables.values())
             self._captured.write()
@@ -199,7 +225,7 @@ class ModuleState:
         """Ends the step with `changes`, or without them as if it had never run."""
         self._captured.read()
         for place in {*self._changed_tables(), *(place for each in self._tensors.values() for place, _ in each.places)}:
-            _refill(self._tables[place], self._originals[place])
+            refill(self._tables[place], self._originals[place])
         _set_generators(self._generators if changes is None else self._ended)
         for tensor, first, last in self._fixed:
             tensor.data.copy_(first if changes is None else last)
@@ -214,12 +240,13 @@ class ModuleState:
             table = self._tables.get((name, attribute))
             if table is None:
                 continue
-            if key is None:
-                _refill(table, value)
-            elif value is Deleted:
-                table.pop(key, None)
+            if value is Undone:
+                before = self._originals[name, attribute]
+                value = before if key is Order or key is Content else before.get(key, Deleted)
+            if key is Content:
+                refill(table, value)
             elif type(value) is not _Written:
-                table[key] = value
+                edit(table, key, value)
             elif (table[key].shape, table[key].dtype, type(table[key])) == (
                 value[0].shape,
                 value[0].dtype,
@@ -246,16 +273,16 @@ class ModuleState:
 
     def _start_of(self, place: tuple[str, str]) -> Any:
         start = self._originals[place].copy()
-        if isinstance(start, dict | list):
-            for key, value in list(start.items() if isinstance(start, dict) else enumerate(start)):
-                if id(value) in self._tensors:
-                    start[key] = self._tensors[id(value)].live
+        for key, value in list(items_of(start)):
+            if id(value) in self._tensors:
+                start[key] = self._tensors[id(value)].live
         return start
 
     def _changed_tables(self) -> list[tuple[str, str]]:
         if self._expected.is_current():
             return []
-        return [place for place, table in self._tables.items() if not _same(table, self._start_of(place))]
+        filled = ((place, table) for place, table in self._tables.items() if table or self._originals[place])
+        return [place for place, table in filled if not hold_the_same(table, self._start_of(place))]
 
 
 class _Written(tuple[Tensor]):
@@ -268,6 +295,15 @@ class _Written(tuple[Tensor]):
 def is_write(change: Any) -> bool:
     """Whether a value of `Changes` stands for a tensor that was changed in place."""
     return type(change) is _Written
+
+
+def repeated(earlier: Changes, later: Changes) -> set[Slot]:
+    """The slots to which both give the same value."""
+    return {
+        slot
+        for slot in earlier.keys() & later.keys()
+        if (hold_the_same if slot[2] is Order or slot[2] is Content else operator.is_)(earlier[slot], later[slot])
+    }
 
 
 class _Copy:
@@ -319,17 +355,9 @@ def _is_state(tensor: Any) -> bool:
     return timeless and dense and not shard.requires_grad and not isinstance(tensor, nn.Parameter)
 
 
-def _same(table: Any, start: Any) -> bool:
-    if isinstance(table, dict):
-        return table.keys() == start.keys() and all(value is start[key] for key, value in table.items())
-    if isinstance(table, set):
-        return table == start
-    return len(table) == len(start) and all(map(operator.is_, table, start))
-
-
-def _refill(table: Any, content: Any) -> None:
-    table.clear()
-    (table.update if isinstance(table, dict | set) else table.extend)(content)
+def _inside(place: tuple[str, str], key: Any) -> tuple[str, str]:
+    name, path = place
+    return name, f"{path}[{key!r}]" if path or not isinstance(key, str) else key
 
 
 def _set_generators(states: list[tuple[Any, Any]]) -> None:

@@ -58,6 +58,8 @@ def prepare(
 
     Small plain operands are copied. With `copies`, so are small DTensors that have no recipe of their own.
     """
+    if in_place and not isinstance(args[0], Tensor):  # the targets in a list may be views of each other
+        return None
     depth = 0
 
     def ingredient(value: Any) -> Any:

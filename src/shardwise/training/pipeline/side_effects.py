@@ -6,22 +6,29 @@ and hidden states recorded by hooks. All of these are edits of containers, which
 
 import operator
 import pickle
-from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from shardwise.training.microbatching.captured import LARGEST_TABLE, Deleted, is_helper
+from shardwise.training.microbatching.captured import LARGEST_TABLE, is_helper
 from shardwise.training.microbatching.module_state import INERT, STRUCTURE
-from shardwise.training.microbatching.snapshot import Snapshot
+from shardwise.training.microbatching.tables import (
+    CONTAINERS,
+    MAPPINGS,
+    Snapshot,
+    attributes_of,
+    edit,
+    edits_of,
+    items_of,
+    refill,
+)
 from shardwise.training.models.blocks import Block
 from shardwise.training.models.signature import is_cache, recorded_outputs
 from shardwise.training.pipeline.stubs import pack
 from shardwise.trees import Path
 
-_TABLES = (dict, list, set, deque)
 _DEEPEST = 3
 _NOT_STATE = frozenset(vars(nn.Module())).union(STRUCTURE) - {"_buffers"}
 
@@ -56,28 +63,31 @@ class Containers:
 
     def _explore_state(self, path: Path, value: Any) -> None:
         """Only what a step sets back before each forward, which leaves out data and the objects of libraries."""
-        table = value if isinstance(value, _TABLES) else vars(value) if is_helper(value) else None
+        table = _table_of(value, None)
         if table is not None and id(value) not in self.paths and (len(path) == 2 or len(table) <= LARGEST_TABLE):
-            self._add(path, value, table)
-            for key, child in _items(table) if table and len(path) <= _DEEPEST else ():
+            if not isinstance(value, tuple):
+                self._add(path, value, table)
+            for key, child in items_of(table) if table and len(path) <= _DEEPEST else ():
                 if type(child) not in INERT:
                     self._explore_state((*path, key), child)
 
     def _explore(self, path: Path, value: Any) -> None:
         if type(value) in INERT or isinstance(value, Tensor) or callable(value) or id(value) in self.paths:
             return
-        table = value if isinstance(value, (*_TABLES, tuple)) else getattr(value, "__dict__", None)
+        table = _table_of(value, getattr(value, "__dict__", None))
         if is_cache(value):
             self._add(path, value, None)
             self.caches.append(value)
         elif table is not None:
             if not isinstance(value, tuple):
                 self._add(path, value, table)
-            for key, child in _items(table):
+            for key, child in items_of(table):
                 self._explore((*path, key), child)
 
     def remember(self) -> None:
-        self._before = {path: (dict if isinstance(table, dict) else list)(table) for path, table in self.tables.items()}
+        self._before = {
+            path: (dict if isinstance(each, MAPPINGS) else list)(each) for path, each in self.tables.items()
+        }
         self._snapshot = Snapshot(self.tables.values())
 
     def edits(self) -> list[Edit]:
@@ -95,23 +105,19 @@ class Containers:
             table = self.tables[path]
             if isinstance(table, list):
                 table[key:] = value
-            elif not isinstance(table, dict):
-                table.clear()
-                (table.update if isinstance(table, set) else table.extend)(value)
-            elif value is Deleted:
-                table.pop(key, None)
+            elif isinstance(table, MAPPINGS):
+                edit(table, key, value)
             else:
-                table[key] = value
+                refill(table, value)
 
 
-def _items(table: Any) -> Iterable[tuple[Any, Any]]:
-    return table.items() if isinstance(table, dict) else () if isinstance(table, set) else enumerate(table)
+def _table_of(value: Any, otherwise: Any) -> Any:
+    return value if isinstance(value, (*CONTAINERS, tuple)) else attributes_of(value) if is_helper(value) else otherwise
 
 
 def _differences(before: Any, table: Any) -> list[tuple[Any, Any]]:
-    if isinstance(table, dict):
-        changed = [(key, value) for key, value in table.items() if before.get(key, Deleted) is not value]
-        return changed + [(key, Deleted) for key in before if key not in table]
+    if isinstance(table, MAPPINGS):
+        return list(edits_of(before, table).items())
     same = [*map(operator.is_, before, table), False].index(False)
     return (
         []

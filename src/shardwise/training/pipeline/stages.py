@@ -49,6 +49,7 @@ class Call(NamedTuple):
     check: Callable[[Tensor], None]  # ends the forward if a tensor cannot be sent
     state: ModuleState | None
     gives_loss: bool  # or else the output goes to the caller
+    caught_up: Callable[[], None]  # tells that the forward has come to where the stage before has left it
 
 
 class Astray(Stop):
@@ -327,6 +328,7 @@ class _StageForward:
             containers.apply(self._unpacked(side, "side", containers))
         if self.place == self.start:
             self.cache.catch_up(self.cache_outline)
+            call.caught_up()
         return self._unpacked(output, "output", containers)
 
 
