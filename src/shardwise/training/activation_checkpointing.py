@@ -16,11 +16,10 @@ from shardwise.mesh import DeviceMesh
 from shardwise.tensor import rng
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.microbatching.module_state import LARGEST_BLIND_COPY
+from shardwise.training.microbatching.moment import Moment
 from shardwise.training.rng import host_state, set_host_state
 
 Slot = tuple[nn.Module, str]
-
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
 
 
 def recomputed(
@@ -35,53 +34,20 @@ def recomputed(
     def call(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        runs = _Runs(forward, (args, kwargs), buffers, rng.scope_of(mesh))
-        return checkpoint(_with_present_attributes(runs, modules), anchor, use_reentrant=False)
+        runs = _Runs(forward, (args, kwargs), buffers, Moment(modules), rng.scope_of(mesh))
+        return checkpoint(runs, anchor, use_reentrant=False)
 
     return call
-
-
-def _with_present_attributes(run: Callable[[Tensor], Any], modules: Sequence[nn.Module]) -> Callable[[Tensor], Any]:
-    """Later runs find the modules' attributes as the first did, and leave no trace in them."""
-    old = [{name: _shallow(table[name]) for name in table.keys() - _MODULE_ATTRIBUTES} for table in map(vars, modules)]
-    has_run = False
-
-    def call(anchor: Tensor) -> Any:
-        nonlocal has_run
-        if not has_run:
-            has_run = True
-            return run(anchor)
-        present = [
-            _exchange(vars(module), {name: _shallow(value) for name, value in attributes.items()})
-            for module, attributes in zip(modules, old, strict=True)
-        ]
-        try:
-            return run(anchor)
-        finally:
-            for module, attributes in zip(modules, present, strict=True):
-                _exchange(vars(module), attributes)
-
-    return call
-
-
-def _shallow(value: Any) -> Any:
-    return value.copy() if type(value) in (list, dict, set) else value
-
-
-def _exchange(table: dict[str, Any], attributes: dict[str, Any]) -> dict[str, Any]:
-    present = {name: table.pop(name) for name in table.keys() - _MODULE_ATTRIBUTES}
-    table.update(attributes)
-    return present
 
 
 class _Runs:
     """The first run may write to its inputs, to a key-value cache and to buffers. Later runs get copies of the old."""
 
     def __init__(
-        self, forward: Callable[..., Any], inputs: Any, buffers: Sequence[Slot], scope: rng.Scope | None
+        self, forward: Callable[..., Any], inputs: Any, buffers: Sequence[Slot], moment: Moment, scope: rng.Scope | None
     ) -> None:
         self._forward, self._inputs, self._buffers, self._scope = forward, inputs, buffers, scope
-        self._has_run = False
+        self._moment, self._has_run = moment, False
         self._host_state = host_state()  # checkpoint replays only PyTorch's generators
         self._old_inputs: dict[int, tuple[Tensor, Tensor]] = {}  # the input is kept so that its id stays its own
         self._old_buffers: dict[Slot, Tensor] = {}
@@ -107,6 +73,7 @@ class _Runs:
             new = getattr(*slot)
             if not (new is present[slot] and is_untouched(getattr(new, "_local", new))) and _may_differ(old, new):
                 self._old_buffers[slot] = old
+        self._moment.drop_unwritten()
         return result
 
     def _again(self) -> Any:
@@ -117,7 +84,11 @@ class _Runs:
             )
         args, kwargs = _copied(self._inputs, {key: old.clone() for key, (_, old) in self._old_inputs.items()})
         # In the ordinary loop, backward runs after the forward's scope has ended.
-        with nullcontext() if self._scope is None else rng.scope(*self._scope), _buffers_replaced(self._old_buffers):
+        with (
+            nullcontext() if self._scope is None else rng.scope(*self._scope),
+            self._moment.revisited(),
+            _buffers_replaced(self._old_buffers),
+        ):
             present = host_state()
             set_host_state(self._host_state)
             try:

@@ -1,6 +1,7 @@
 """However a model keeps its state, it advances once in a step, and all stages agree on it."""
 
 import dataclasses
+import random
 from collections import OrderedDict, UserDict, deque
 
 import pytest
@@ -76,7 +77,7 @@ KINDS = {
 
 class Stateful(small.Layer):
     def forward(self, x):
-        return super().forward(x) * (1 + 0.1 * self.advance(self.state))
+        return super().forward(x * (1 + 0.1 * self.advance(self.state)))
 
 
 def stateful(make, advance, shared):
@@ -94,9 +95,25 @@ def test_state_of_any_shape(kind, shared, mesh, options):
     assert_steps_match(model, BATCHES, mesh, small.cross_entropy, microbatches=3, **options)
 
 
-def test_a_tensor_in_a_deque():
-    model = stateful(lambda: deque([torch.zeros(())]), lambda state: state[0].add_(1).clone(), shared=False)
-    assert_steps_match(model, BATCHES, "dp=1", small.cross_entropy, microbatches=3)
+WRITTEN = {
+    "tensor": (lambda: torch.zeros(()), lambda state: state.add_(1).clone()),
+    "tensor's data": (lambda: torch.zeros(()), lambda state: state.data.add_(1).clone()),
+    "tensor in a deque": (lambda: deque([torch.zeros(())]), lambda state: state[0].add_(1).clone()),
+    "tensor in a tuple": (lambda: (torch.zeros(()),), lambda state: state[0].add_(1).clone()),
+    "generator": (lambda: random.Random(0), random.Random.random),
+}
+
+
+@pytest.mark.parametrize("kind", WRITTEN)
+def test_state_that_is_written_in_place(kind):
+    assert_steps_match(stateful(*WRITTEN[kind], shared=False), BATCHES, "dp=1", small.cross_entropy, microbatches=3)
+
+
+@pytest.mark.parametrize(("mesh", "microbatches", "shared"), [("dp=1", 1, True), ("dp=1", 3, True), ("pp=2", 3, False)])
+@pytest.mark.parametrize("kind", KINDS | WRITTEN)
+def test_a_recomputed_block_finds_its_state_as_it_was(kind, mesh, microbatches, shared):
+    model = stateful(*(KINDS | WRITTEN)[kind], shared)
+    assert_steps_match(model, BATCHES, mesh, small.cross_entropy, microbatches=microbatches, recompute=True)
 
 
 def test_slots_that_a_loss_has_captured():

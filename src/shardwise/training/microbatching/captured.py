@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from shardwise.training.microbatching.tables import MAPPINGS, Deleted, attributes_of, has_slots
+from shardwise.training.microbatching.tables import CONTAINERS, MAPPINGS, Deleted, attributes_of, has_slots
 
 LARGEST_TABLE = 256  # entries; a larger one is data
 LARGEST_ARRAY = 1 << 20  # elements; likewise
@@ -40,6 +40,11 @@ def is_helper(value: Any) -> bool:
     kind = type(value)
     own = kind in _HOLDERS or _is_users(kind.__module__)
     return own and not isinstance(value, nn.Module | Tensor | type) and (hasattr(value, "__dict__") or has_slots(kind))
+
+
+def table_of(value: Any) -> Any:
+    """A container or a tuple itself, the attributes of a helper, or else None."""
+    return value if isinstance(value, (*CONTAINERS, tuple)) else attributes_of(value) if is_helper(value) else None
 
 
 class _Names(NamedTuple):

@@ -28,6 +28,7 @@ from shardwise.training.microbatching.tables import (
     Order,
     Snapshot,
     attributes_of,
+    contents_of,
     edit,
     edits_of,
     hold_the_same,
@@ -41,13 +42,13 @@ Slot = tuple[str, str, Any]
 Changes = dict[Slot, Any]
 
 PRIVATE = "~"  # begins the names of what `loss_fn` has captured, which is each rank's own
-_DEEPEST = 3  # levels of containers and helper objects in a module
+DEEPEST = 3  # levels of containers and helper objects in a module
 
 # A module that sets hooks or adds modules in its first forward also notes that it has, so these go with its attributes.
 STRUCTURE = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_buffers", *STRUCTURE}
 _FACTS = ("dtype", "shape", "device")
-_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
     np.random.Generator: (
@@ -81,15 +82,15 @@ class ModuleState:
         self._owned: dict[Slot, tuple[Any, Any]] = {}  # those of them that modules hold, by place
         self._fixed: list[list[Any]] = []  # tensors in tuples, with their first values and their last
         self._holders: dict[int, str] = {}  # the first module in which each table was found
-        self._captured = Captured(loss_fn, tuple(_GENERATORS))
+        self._captured = Captured(loss_fn, tuple(GENERATORS))
         hooks = (hook for each in modules.values() for table in STRUCTURE[1:] for hook in vars(each)[table].values())
         self.hooked = {f"{PRIVATE}hooked": self._captured.shared_with(hooks)}  # like a module, by name
         for name, module in (*modules.items(), *self._captured_modules(modules, on_mesh), *self.hooked.items()):
             attributes = self._tables[name, ""] = vars(module)
-            self._note((name, ""), attributes, attributes.keys() - _MODULE_ATTRIBUTES, _DEEPEST)
+            self._note((name, ""), attributes, attributes.keys() - _MODULE_ATTRIBUTES, DEEPEST)
         variables = self._tables[PRIVATE, ""] = self._captured.table
-        self._note((PRIVATE, ""), variables, variables, _DEEPEST)
-        self._originals = {place: table.copy() for place, table in self._tables.items()}
+        self._note((PRIVATE, ""), variables, variables, DEEPEST)
+        self._originals = {place: contents_of(table) for place, table in self._tables.items()}
         self._ended: list[tuple[Any, Any]] = self._generators.copy()
         for each in self._tensors.values():
             self._show(each)
@@ -111,19 +112,18 @@ class ModuleState:
             if type(value) in INERT:
                 continue
             if isinstance(value, tuple):  # which can hold no copies, so its tensors are set back in place
-                fixed = (each for each in value if type(each) is Tensor and _is_state(each))
+                fixed = (each for each in value if type(each) is Tensor and is_state(each))
                 self._fixed += [[each, *[each.clone()] * 2] for each in fixed]
                 if depth and len(value) <= LARGEST_TABLE:
                     others = [index for index, each in enumerate(value) if not isinstance(each, Tensor)]
                     self._note(_inside(place, key), value, others, depth - 1)
             elif isinstance(value, Tensor):
-                if type(value) in (Tensor, DTensor) and _is_state(value):
+                if type(value) in (Tensor, DTensor) and is_state(value):
                     self._tensors.setdefault(id(value), _Copy(value)).places.append((place, key))
-            elif type(value) in _GENERATORS:
-                if type(value) is not np.ndarray or (value.size <= LARGEST_ARRAY and value.flags.writeable):
-                    self._generators.append((value, _GENERATORS[type(value)][0](value)))
-                    if not name.startswith(PRIVATE):
-                        self._owned[name, path, key] = self._generators[-1]
+            elif is_generator(value):
+                self._generators.append((value, GENERATORS[type(value)][0](value)))
+                if not name.startswith(PRIVATE):
+                    self._owned[name, path, key] = self._generators[-1]
             elif name == PRIVATE:  # where lists are logs, and helper objects are followed by name
                 if isinstance(value, dict) and depth and len(value) <= LARGEST_TABLE:
                     self._add(_inside(place, key), value, depth)
@@ -170,7 +170,7 @@ class ModuleState:
             if isinstance(table, MAPPINGS):
                 found |= {(*place, key): value for key, value in edits_of(before, table).items()}
             else:
-                found[*place, Content] = table.copy()
+                found[*place, Content] = contents_of(table)
         return found
 
     def keep_generators(self) -> None:
@@ -179,14 +179,14 @@ class ModuleState:
         A rank may run several stages, and each leaves the others' at the start.
         """
         for place, (generator, first) in enumerate(self._generators):
-            if not same_state(now := _GENERATORS[type(generator)][0](generator), first):
+            if not same_state(now := GENERATORS[type(generator)][0](generator), first):
                 self._ended[place] = generator, now
         for values in self._fixed:
             values[2] = values[0].where((values[0] != values[1]).any(), values[2])
 
     def moved_generators(self) -> Changes:
         """The states of the modules' generators that the step has drawn from. Blocks of two stages may share one."""
-        states = {slot: _GENERATORS[type(each)][0](each) for slot, (each, _) in self._owned.items()}
+        states = {slot: GENERATORS[type(each)][0](each) for slot, (each, _) in self._owned.items()}
         return {slot: now for slot, now in states.items() if not same_state(now, self._owned[slot][1])}
 
     def move_generators(self, states: Changes) -> None:
@@ -347,7 +347,14 @@ def _written(copies: list[_Copy]) -> list[_Copy]:
     return list(itertools.compress(copies, (next(read) if isinstance(each, Tensor) else each for each in answers)))
 
 
-def _is_state(tensor: Any) -> bool:
+def is_generator(value: Any) -> bool:
+    """An array that is no data counts as one, since it is saved and set back in the same way."""
+    if type(value) is np.ndarray:
+        return value.size <= LARGEST_ARRAY and value.flags.writeable
+    return type(value) in GENERATORS
+
+
+def is_state(tensor: Any) -> bool:
     """Other tensors are weights or their stand-ins, or are left from an earlier forward's graph."""
     shard = tensor._local if type(tensor) is DTensor else tensor
     timeless = type(tensor) is not DTensor or tensor._layout.mesh._time is None
@@ -362,4 +369,4 @@ def _inside(place: tuple[str, str], key: Any) -> tuple[str, str]:
 
 def _set_generators(states: list[tuple[Any, Any]]) -> None:
     for generator, state in states:
-        _GENERATORS[type(generator)][1](generator, state)
+        GENERATORS[type(generator)][1](generator, state)

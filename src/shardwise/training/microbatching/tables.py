@@ -1,6 +1,5 @@
 """The tables in which state is kept: dicts, lists, sets, deques and the attributes of objects, and how they change."""
 
-import functools
 import operator
 import types
 from collections import deque
@@ -49,17 +48,13 @@ class Slots(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def copy(self) -> dict[str, Any]:
-        return dict(self)
-
 
 MAPPINGS = (dict, Slots)
 CONTAINERS = (dict, list, set, deque)
 
 
-@functools.lru_cache(1024)
-def has_slots(kind: Any) -> bool:
-    return any(vars(each).get("__slots__") for each in kind.__mro__)
+def has_slots(kind: type) -> bool:
+    return hasattr(kind, "__slots__") and any(vars(each).get("__slots__") for each in kind.__mro__)
 
 
 def attributes_of(value: Any) -> Any:
@@ -69,6 +64,11 @@ def attributes_of(value: Any) -> Any:
 def items_of(table: Any) -> Iterable[tuple[Any, Any]]:
     """A set has none, since its members have no places."""
     return table.items() if isinstance(table, MAPPINGS) else () if isinstance(table, set) else enumerate(table)
+
+
+def contents_of(table: Any) -> Any:
+    """A plain copy, since that of a subclass may need arguments."""
+    return dict(table) if isinstance(table, MAPPINGS) else set(table) if isinstance(table, set) else list(table)
 
 
 def hold_the_same(first: Any, second: Any) -> bool:

@@ -12,24 +12,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from shardwise.training.microbatching.captured import LARGEST_TABLE, is_helper
-from shardwise.training.microbatching.module_state import INERT, STRUCTURE
-from shardwise.training.microbatching.tables import (
-    CONTAINERS,
-    MAPPINGS,
-    Snapshot,
-    attributes_of,
-    edit,
-    edits_of,
-    items_of,
-    refill,
-)
+from shardwise.training.microbatching.captured import LARGEST_TABLE, table_of
+from shardwise.training.microbatching.module_state import DEEPEST, INERT, STRUCTURE
+from shardwise.training.microbatching.tables import MAPPINGS, Snapshot, contents_of, edit, edits_of, items_of, refill
 from shardwise.training.models.blocks import Block
 from shardwise.training.models.signature import is_cache, recorded_outputs
 from shardwise.training.pipeline.stubs import pack
 from shardwise.trees import Path
 
-_DEEPEST = 3
 _NOT_STATE = frozenset(vars(nn.Module())).union(STRUCTURE) - {"_buffers"}
 
 
@@ -63,18 +53,19 @@ class Containers:
 
     def _explore_state(self, path: Path, value: Any) -> None:
         """Only what a step sets back before each forward, which leaves out data and the objects of libraries."""
-        table = _table_of(value, None)
+        table = table_of(value)
         if table is not None and id(value) not in self.paths and (len(path) == 2 or len(table) <= LARGEST_TABLE):
             if not isinstance(value, tuple):
                 self._add(path, value, table)
-            for key, child in items_of(table) if table and len(path) <= _DEEPEST else ():
+            for key, child in items_of(table) if table and len(path) <= DEEPEST else ():
                 if type(child) not in INERT:
                     self._explore_state((*path, key), child)
 
     def _explore(self, path: Path, value: Any) -> None:
         if type(value) in INERT or isinstance(value, Tensor) or callable(value) or id(value) in self.paths:
             return
-        table = _table_of(value, getattr(value, "__dict__", None))
+        if (table := table_of(value)) is None:
+            table = getattr(value, "__dict__", None)
         if is_cache(value):
             self._add(path, value, None)
             self.caches.append(value)
@@ -85,9 +76,7 @@ class Containers:
                 self._explore((*path, key), child)
 
     def remember(self) -> None:
-        self._before = {
-            path: (dict if isinstance(each, MAPPINGS) else list)(each) for path, each in self.tables.items()
-        }
+        self._before = {path: contents_of(table) for path, table in self.tables.items()}
         self._snapshot = Snapshot(self.tables.values())
 
     def edits(self) -> list[Edit]:
@@ -111,13 +100,11 @@ class Containers:
                 refill(table, value)
 
 
-def _table_of(value: Any, otherwise: Any) -> Any:
-    return value if isinstance(value, (*CONTAINERS, tuple)) else attributes_of(value) if is_helper(value) else otherwise
-
-
 def _differences(before: Any, table: Any) -> list[tuple[Any, Any]]:
     if isinstance(table, MAPPINGS):
         return list(edits_of(before, table).items())
+    if isinstance(table, set):
+        return [] if table == before else [(0, [*table])]
     same = [*map(operator.is_, before, table), False].index(False)
     return (
         []
