@@ -30,7 +30,7 @@ from shardwise.training.fsdp.hooks import GatheredWeights
 from shardwise.training.loss import LossFn, OuterWeights, count_of_targets, named_losses
 from shardwise.training.microbatching.axis import Missing, Pending, TimeMesh, Whole, is_timed
 from shardwise.training.microbatching.forward import Forward
-from shardwise.training.microbatching.module_state import Changes, ModuleState, Slot, Undone, is_write, repeated
+from shardwise.training.microbatching.module_state import Changes, ModuleState, Slot, is_write, repeated
 from shardwise.training.microbatching.taint import Level, TaintedPlain, taint_of
 from shardwise.training.microbatching.totals import Totals
 from shardwise.training.microbatching.watch import Watch
@@ -233,11 +233,12 @@ class Passes:
             if forward.terms.feed(_shard(tensor)):
                 raise Whole("a sum over samples that goes on to the next stage")
 
-        inherited: Changes = {}
+        inherited = _Inherited({}, {})
 
         def caught_up() -> None:
             if is_last and task.modules is not None:
-                inherited.update(task.modules.edited())
+                inherited.edits.update(task.modules.edited())
+                inherited.versions.update(task.modules.versions() if stage == self._final_stage else {})
 
         function = parts.state.model if task.gives_loss else parts.own_forward  # whose hooks have run already
         counting: Any = watching_losses() if batch.local and task.weights is None else nullcontext([])
@@ -276,11 +277,8 @@ class Passes:
                 self.report.generators = task.modules.moved_generators()
         return result
 
-    def _keep_changes(self, stage: int, microbatch: int, inherited: Changes) -> None:
-        """Every microbatch adds its part to what the modules keep, and the last one has all of it.
-
-        The `inherited` changes are those that the earlier stages report too.
-        """
+    def _keep_changes(self, stage: int, microbatch: int, inherited: "_Inherited") -> None:
+        """Every microbatch adds its part to what the modules keep, and the last one has all of it."""
         watch, modules, is_last = self._task.watch, self._task.modules, microbatch == self._last[stage]
         assert watch is not None and modules is not None
 
@@ -294,17 +292,18 @@ class Passes:
         ended = modules.changes(exact_in=lambda _: is_last and not resumes)
         if resumes:
             self._ends[stage, microbatch] = [ended, ended]
+        late = inherited.written_since(modules)
         for slot, value in ended.items():
             value = map_leaves(kept, value) if isinstance(value, Tensor | tuple | list | dict) else value
             tensors = [each for each in leaves(value).values() if isinstance(each, Tensor)] if is_last else []
             levels = {found.level for found in map(taint_of, tensors) if found is not None}
-            if Level.MISSING not in levels:  # or else the stage that has the real value keeps it
+            if Level.MISSING not in levels or slot in late:  # or else the stage that has the real value keeps it
                 changes[slot] = value
                 for each in tensors:
                     watch.require(each)
         if is_last:
-            self.report.changes[stage] = changes | {slot: Undone for slot in inherited if slot not in ended}
-            self.repeated[stage] = repeated(inherited, ended)
+            self.report.changes[stage] = changes | modules.undone(inherited.edits, ended)
+            self.repeated[stage] = repeated(inherited.edits, ended)
             modules.keep_generators()
 
     def _output(self, output: Any) -> Message:
@@ -399,6 +398,19 @@ class Passes:
                 self._total_weight = counts * task.batch.replicas.size / compute.size
         self._in_earnest &= ready
         return ready
+
+
+@dataclass
+class _Inherited:
+    """How the modules stood where the stage before left the forward. No earlier stage knows of what comes later."""
+
+    edits: Changes
+    versions: dict[Slot, tuple[Any, int]]
+
+    def written_since(self, modules: ModuleState) -> set[Slot]:
+        now = modules.versions() if self.versions else {}
+        pairs = ((slot, old, now[slot]) for slot, old in self.versions.items() if slot in now)
+        return {slot for slot, (old, writes), (new, count) in pairs if old is not new or writes != count}
 
 
 @dataclass

@@ -26,7 +26,7 @@ from shardwise.tensor.watching import active_watch
 from shardwise.training import gradients
 from shardwise.training.inventory import states_in
 from shardwise.training.microbatching.axis import is_timed
-from shardwise.training.microbatching.module_state import PRIVATE, Changes, ModuleState, Slot
+from shardwise.training.microbatching.module_state import PRIVATE, Changes, ModuleState, Slot, Undone
 from shardwise.training.microbatching.watch import Watch
 from shardwise.training.overlap import GradientOverlap
 from shardwise.training.passes import Parts, Passes, Report, Task
@@ -229,8 +229,10 @@ class Runner:
             return {}
 
         def is_needed(slot: Slot) -> bool:
-            owner = self._in_blocks.get(slot[0])
-            return task.batch.local or owner is None or (owner < stage and slot not in repeated)
+            if task.batch.local or (owner := self._in_blocks.get(slot[0])) is None or changes[slot] is Undone:
+                return True
+            assert task.modules is not None
+            return owner < stage and slot not in repeated and slot[:2] not in task.modules.aliased
 
         needed = {slot: value for slot, value in changes.items() if slot[0][:1] != PRIVATE and is_needed(slot)}
         return {slot: each for slot, each in sendable(needed).items() if all(map(_is_settled, leaves(each).values()))}

@@ -1,12 +1,17 @@
 """However a model keeps its state, it advances once in a step, and all stages agree on it."""
 
 import dataclasses
+import gc
 import random
+import weakref
 from collections import OrderedDict, UserDict, deque
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+import shardwise as sw
 from tests.training import small
 from tests.training.microbatching.oracle import assert_steps_match
 
@@ -95,11 +100,18 @@ def test_state_of_any_shape(kind, shared, mesh, options):
     assert_steps_match(model, BATCHES, mesh, small.cross_entropy, microbatches=3, **options)
 
 
+def grown(state):
+    state.data = torch.zeros(len(state) + 1)
+    return len(state)
+
+
 WRITTEN = {
     "tensor": (lambda: torch.zeros(()), lambda state: state.add_(1).clone()),
     "tensor's data": (lambda: torch.zeros(()), lambda state: state.data.add_(1).clone()),
     "tensor in a deque": (lambda: deque([torch.zeros(())]), lambda state: state[0].add_(1).clone()),
     "tensor in a tuple": (lambda: (torch.zeros(()),), lambda state: state[0].add_(1).clone()),
+    "growing tensor": (lambda: torch.zeros(1), grown),
+    "array": (lambda: np.zeros(()), lambda state: float(np.add(state, 1, out=state))),
     "generator": (lambda: random.Random(0), random.Random.random),
 }
 
@@ -159,3 +171,111 @@ class Tidy(small.Tagger):
 @pytest.mark.parametrize(("mesh", "options"), MESHES)
 def test_what_the_model_does_after_its_blocks_reaches_the_earlier_stages(mesh, options):
     assert_steps_match(small.seeded(Tidy), BATCHES, mesh, small.cross_entropy, microbatches=3, **options)
+
+
+class Observed(small.Layer):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.factor = None, 1
+        self.register_buffer("bias", torch.zeros(6))
+
+    def forward(self, x):
+        x = super().forward(x * self.factor + self.bias)
+        self.load = x.detach().mean((0, 1))
+        x = x if self.memory is None else x + self.memory
+        self.memory = x.detach()
+        return x
+
+
+def forget(layer, step):
+    layer.memory = layer.memory if step % 2 else None
+
+
+def balance(layer, step):
+    layer.bias.sub_(layer.load / 2)
+
+
+def hook(layer):
+    handle = layer.linear.register_forward_hook(lambda module, args, output: output / 2)
+    return lambda layer, step: handle.remove()
+
+
+def lend(layer):
+    del layer.factor
+    layer.factor = 2
+    return lambda layer, step: setattr(layer, "factor", 1)
+
+
+class Managing(small.Tagger):
+    """Calls `before` for each block, and after all blocks what that gave."""
+
+    def __init__(self, before):
+        super().__init__(4, Observed)
+        self.before, self.steps = before, 0
+
+    def forward(self, tokens):
+        afterwards = [self.before(layer) for layer in self.layers]
+        output = super().forward(tokens)
+        self.steps += 1
+        for layer, after in zip(self.layers, afterwards, strict=True):
+            after(layer, self.steps)
+        return output
+
+
+@pytest.mark.parametrize(("mesh", "options"), MESHES)
+@pytest.mark.parametrize("before", [lambda layer: forget, lambda layer: balance, hook, lend])
+def test_a_model_that_manages_its_blocks(before, mesh, options):
+    assert_steps_match(small.seeded(Managing, before), BATCHES, mesh, small.cross_entropy, microbatches=3, **options)
+
+
+def test_a_table_that_blocks_share_is_sent_once():
+    class Storing(small.Layer):
+        def forward(self, x):
+            self.store[self.place] = torch.zeros(1 << 14)
+            return super().forward(x)
+
+    def sent(rank, model):
+        model = sw.parallelize(model, sw.make_mesh(pp=2), microbatches=1)
+        with sw.record() as log:
+            model.forward_backward(BATCHES[0], loss_fn=small.cross_entropy)
+        return sum(event.nbytes for event in log)
+
+    model, store = small.seeded(small.Tagger, 12, Storing), {}
+    for place, layer in enumerate(model.layers):
+        layer.place, layer.store = place, store
+    assert max(sw.simulate(sent, (model,), ranks=2)) < 2 * 12 * (8 << 14)
+
+
+class Penalizing(small.Layer):
+    def forward(self, x):
+        self.shared.penalty += x.square().mean()
+        self.statistics = x.abs().mean(), self.shared.penalty.clone()
+        return super().forward(x) / (1 + self.shared.penalty.detach())
+
+
+class Penalized(small.Tagger):
+    def __init__(self):
+        super().__init__(3, Penalizing)
+        self.shared = SimpleNamespace()
+        for layer in self.layers:
+            layer.shared = self.shared
+
+    def forward(self, tokens):
+        self.shared.penalty = self.embedding(tokens).square().mean()
+        return super().forward(tokens) + self.shared.penalty
+
+
+def test_a_recomputed_block_adds_to_a_tensor_in_the_graph_once():
+    assert_steps_match(small.seeded(Penalized), BATCHES, "dp=2", small.cross_entropy, recompute=True)
+
+
+def test_a_recomputed_block_keeps_no_earlier_step_alive():
+    def survivors(rank, model):
+        model, inputs = sw.parallelize(model, sw.make_mesh(dp=1), recompute=True), []
+        model.layers[1].register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0])))
+        for batch in BATCHES * 2:
+            model.forward_backward(batch, loss_fn=small.cross_entropy)
+        gc.collect()
+        return [each() is not None for each in inputs[:-1]]
+
+    assert sw.simulate(survivors, (small.seeded(Penalized),), ranks=1) == [[False] * 5]

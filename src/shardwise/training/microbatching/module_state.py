@@ -9,6 +9,7 @@ import itertools
 import operator
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise._torch.saving import write_count
+from shardwise._torch.tensors import without_interception
 from shardwise._torch.touching import is_untouched, sealed_clone
 from shardwise.runtime.rank_state import same_state
 from shardwise.tensor.dtensor import DTensor, wrap
@@ -81,7 +83,8 @@ class ModuleState:
         self._generators: list[tuple[Any, Any]] = []
         self._owned: dict[Slot, tuple[Any, Any]] = {}  # those of them that modules hold, by place
         self._fixed: list[list[Any]] = []  # tensors in tuples, with their first values and their last
-        self._holders: dict[int, str] = {}  # the first module in which each table was found
+        self._holders: dict[int, tuple[str, str]] = {}  # the first place in which each table was found
+        self.aliased: set[tuple[str, str]] = set()  # the places of tables that the whole model has too
         self._captured = Captured(loss_fn, tuple(GENERATORS))
         hooks = (hook for each in modules.values() for table in STRUCTURE[1:] for hook in vars(each)[table].values())
         self.hooked = {f"{PRIVATE}hooked": self._captured.shared_with(hooks)}  # like a module, by name
@@ -137,9 +140,10 @@ class ModuleState:
         table = self._tables[place] = value if isinstance(value, CONTAINERS) else attributes_of(value)
         if place[1] in STRUCTURE:
             return
-        holder = self._holders.setdefault(id(value), place[0])
-        if holder != place[0] and place[0] != PRIVATE:  # so it is the whole model's, whose state all stages share
-            self._tables.setdefault(("", f"{holder}, shared {place[1]}"), table)
+        first = self._holders.setdefault(id(value), place)
+        if first[0] != place[0] and place[0] != PRIVATE:  # so it is the whole model's, whose state all stages share
+            self._tables.setdefault(("", f"{first[0]}, shared {first[1]}"), table)
+            self.aliased |= {first, place}
         if table and not isinstance(table, set):
             self._note(place, table, table if isinstance(table, MAPPINGS) else range(len(table)), depth - 1)
 
@@ -171,6 +175,36 @@ class ModuleState:
                 found |= {(*place, key): value for key, value in edits_of(before, table).items()}
             else:
                 found[*place, Content] = contents_of(table)
+        return found
+
+    def undone(self, earlier: Changes, now: Changes) -> Changes:
+        """What overrides those of the `earlier` changes that the running forward has taken back.
+
+        A rank that lacks an earlier stage's tensor began the step with another value, so plain ones are spelled out.
+        """
+        found: Changes = {}
+        for name, path, key in [slot for slot in earlier if slot not in now]:
+            table = self._tables[name, path]
+            if path in STRUCTURE:  # each rank numbers its hooks for itself
+                if path != "_modules" and hold_the_same(table, self._originals[name, path]):
+                    found[name, path, Content] = Undone
+            elif key is Content:
+                found[name, path, key] = contents_of(table) if INERT.issuperset(map(type, table)) else Undone
+            else:
+                value = Undone if key is Order else table.get(key, Deleted)
+                found[name, path, key] = value if value is Deleted or type(value) in INERT else Undone
+        return found
+
+    def versions(self) -> dict[Slot, tuple[Any, int]]:
+        """What now lies where the step found a tensor, and how often it was written to."""
+        found = {}
+        for place, key in (place for each in self._tensors.values() for place in each.places):
+            with suppress(LookupError), without_interception():
+                value = self._tables[place][key]
+                found[*place, key] = (
+                    value,
+                    write_count(getattr(value, "_local", value)) if torch.is_tensor(value) else 0,
+                )
         return found
 
     def keep_generators(self) -> None:

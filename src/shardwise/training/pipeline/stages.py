@@ -22,7 +22,7 @@ from shardwise.tensor.dtensor import wrap
 from shardwise.tensor.layout import Layout
 from shardwise.training.batch import Batch
 from shardwise.training.microbatching.axis import Stop
-from shardwise.training.microbatching.module_state import STRUCTURE, Changes, ModuleState
+from shardwise.training.microbatching.module_state import STRUCTURE, Changes, Content, ModuleState, Undone
 from shardwise.training.microbatching.taint import Level, Taint, mark
 from shardwise.training.models.blocks import Block, find_blocks
 from shardwise.training.models.signature import given_cache, is_cache
@@ -336,7 +336,7 @@ def sendable(changes: Changes) -> Changes:
     """Those that mean the same on another rank. Hooks and modules do not, and some values cannot be pickled."""
     kept = {}
     for slot, value in changes.items():
-        if slot[1] not in STRUCTURE:
+        if slot[1] not in STRUCTURE or (slot[2] is Content and value is Undone):
             with suppress(pickle.PicklingError, TypeError, AttributeError):
                 pack(value)
                 kept[slot] = value

@@ -58,6 +58,9 @@ class _Stub(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._stubbed.module, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        delattr(self._stubbed.module, name)
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._stubbed.module)
