@@ -73,7 +73,7 @@ class _Runs:
             new = getattr(*slot)
             if not (new is present[slot] and is_untouched(getattr(new, "_local", new))) and _may_differ(old, new):
                 self._old_buffers[slot] = old
-        self._moment.drop_unwritten()
+        self._moment.end_first_run()
         return result
 
     def _again(self) -> Any:

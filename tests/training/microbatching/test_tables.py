@@ -228,6 +228,10 @@ def test_a_model_that_manages_its_blocks(before, mesh, options):
     assert_steps_match(small.seeded(Managing, before), BATCHES, mesh, small.cross_entropy, microbatches=3, **options)
 
 
+def test_a_recomputed_block_has_the_hooks_that_it_had():
+    assert_steps_match(small.seeded(Managing, hook), BATCHES, "dp=2", small.cross_entropy, recompute=True)
+
+
 def test_a_table_that_blocks_share_is_sent_once():
     class Storing(small.Layer):
         def forward(self, x):

@@ -90,7 +90,7 @@ class ModuleState:
         self.hooked = {f"{PRIVATE}hooked": self._captured.shared_with(hooks)}  # like a module, by name
         for name, module in (*modules.items(), *self._captured_modules(modules, on_mesh), *self.hooked.items()):
             attributes = self._tables[name, ""] = vars(module)
-            self._note((name, ""), attributes, attributes.keys() - _MODULE_ATTRIBUTES, DEEPEST)
+            self._note((name, ""), attributes, sorted(attributes.keys() - _MODULE_ATTRIBUTES), DEEPEST)
         variables = self._tables[PRIVATE, ""] = self._captured.table
         self._note((PRIVATE, ""), variables, variables, DEEPEST)
         self._originals = {place: contents_of(table) for place, table in self._tables.items()}

@@ -16,10 +16,11 @@ from shardwise.training.microbatching.module_state import DEEPEST, GENERATORS, I
 from shardwise.training.microbatching.tables import contents_of, hold_the_same, items_of, refill
 
 _NOT_STATE = frozenset(vars(nn.Module()))
+_HOOKS = [name for name in _NOT_STATE if name.startswith("_forward_")]  # a model may remove them before backward
 
 
 class Moment:
-    """Their attributes, and the tables, generators and tensors in those. It leaves out buffers.
+    """Their hooks, their attributes, and the tables, generators and tensors in those. It leaves out buffers.
 
     It keeps no graph, since a graph may hold the last step's moment, which would hold the one before.
     """
@@ -29,8 +30,10 @@ class Moment:
         self._states: dict[int, tuple[Any, Any]] = {}  # of the shards and generators, which are changed in place
         self._writes: dict[int, int] = {}  # of those shards
         self._detached: dict[int, Tensor] = {}  # by the id of the tensor in a graph that each stands for
+        self._hooks: list[tuple[Any, Any]] = []
         for attributes in map(vars, modules):
             self._tables[id(attributes)] = attributes, _contents_with(self._without_graph, attributes)
+            self._hooks += [(hooks, contents_of(hooks)) for hooks in map(attributes.get, _HOOKS) if hooks]
             self._note([attributes[name] for name in attributes.keys() - _NOT_STATE], DEEPEST)
 
     def _note(self, values: Iterable[Any], depth: int) -> None:
@@ -56,8 +59,13 @@ class Moment:
             return tensor
         return self._detached.setdefault(id(tensor), _with_shard(tensor, shard.detach().requires_grad_()))
 
-    def drop_unwritten(self) -> None:
-        """Lets go of the copies of what is still the same. Comparing values would stall a GPU."""
+    def end_first_run(self) -> None:
+        """Lets go of hooks that fire only once, and of the copies of what is still the same.
+
+        Comparing values would stall a GPU.
+        """
+        for hooks, old in self._hooks:
+            self._tables[id(hooks)] = hooks, {key: old[key] for key in old if key in hooks}
         for key, (each, old) in list(self._states.items()):
             if key in self._writes:
                 untouched = write_count(each) == self._writes[key] and each.shape == old[1].shape
