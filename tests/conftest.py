@@ -1,4 +1,5 @@
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,13 +8,21 @@ from shardwise._torch import onednn, settings
 
 TESTS = Path(__file__).parent
 SETTINGS = settings.PER_THREAD | settings.PROCESS_WIDE
+VALIDATION = "Distribution._validate_args"
+
+
+def dynamo_has_run():
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames is not None and frames.TorchPatcher.patch.cache_info().currsize > 0
 
 
 @pytest.fixture(autouse=True)
 def no_leaked_settings():
     """Fails the test that leaves a setting of PyTorch changed, and not a later one that depends on it."""
-    before = settings.read(SETTINGS)
+    before, had_run = settings.read(SETTINGS), dynamo_has_run()
     yield
+    if dynamo_has_run() and not had_run:  # PyTorch itself turns this off, in whichever test compiles first
+        settings.write({VALIDATION: SETTINGS[VALIDATION]}, [before[list(SETTINGS).index(VALIDATION)]])
     after = settings.read(SETTINGS)
     settings.write(SETTINGS, before)
     leaks = [f"{name}: {old} -> {new}" for name, old, new in zip(SETTINGS, before, after, strict=True) if old != new]
