@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwise import collectives
 from shardwise.tensor.dtensor import DTensor
 from shardwise.training.microbatching.captured import is_helper
-from shardwise.training.microbatching.tables import attributes_of, refill
+from shardwise.training.microbatching.tables import attributes_of, items_of, refill
 from shardwise.training.state import State
 from shardwise.trees import equal, map_leaves
 
@@ -77,7 +77,7 @@ def plain(tensor: Tensor) -> Tensor:
 def _tables(path: _Path, table: Any, seen: set[int]) -> Iterator[tuple[_Path, Any]]:
     seen.add(id(table))
     yield path, table
-    for key, value in table.items() if isinstance(table, dict) else enumerate(table):
+    for key, value in items_of(table):
         inner = attributes_of(value) if is_helper(value) else value
         if isinstance(inner, dict | list) and id(inner) not in seen and (path or key not in _DATA):
             yield from _tables((*path, key), inner, seen)

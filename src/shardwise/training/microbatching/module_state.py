@@ -21,7 +21,7 @@ from shardwise._torch.tensors import without_interception
 from shardwise._torch.touching import is_untouched, sealed_clone
 from shardwise.runtime.rank_state import same_state
 from shardwise.tensor.dtensor import DTensor, wrap
-from shardwise.training.microbatching.captured import LARGEST_ARRAY, LARGEST_TABLE, Captured, is_helper
+from shardwise.training.microbatching.captured import LARGEST_ARRAY, LARGEST_TABLE, Captured, is_helper, table_of
 from shardwise.training.microbatching.forward import own
 from shardwise.training.microbatching.tables import (
     CONTAINERS,
@@ -29,7 +29,6 @@ from shardwise.training.microbatching.tables import (
     Deleted,
     Order,
     Snapshot,
-    attributes_of,
     contents_of,
     edit,
     edits_of,
@@ -50,7 +49,7 @@ DEEPEST = 3  # levels of containers and helper objects in a module
 STRUCTURE = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_buffers", *STRUCTURE}
 _FACTS = ("dtype", "shape", "device")
-GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
     np.random.Generator: (
@@ -85,7 +84,7 @@ class ModuleState:
         self._fixed: list[list[Any]] = []  # tensors in tuples, with their first values and their last
         self._holders: dict[int, tuple[str, str]] = {}  # the first place in which each table was found
         self.aliased: set[tuple[str, str]] = set()  # the places of tables that the whole model has too
-        self._captured = Captured(loss_fn, tuple(GENERATORS))
+        self._captured = Captured(loss_fn, tuple(_GENERATORS))
         hooks = (hook for each in modules.values() for table in STRUCTURE[1:] for hook in vars(each)[table].values())
         self.hooked = {f"{PRIVATE}hooked": self._captured.shared_with(hooks)}  # like a module, by name
         for name, module in (*modules.items(), *self._captured_modules(modules, on_mesh), *self.hooked.items()):
@@ -124,7 +123,7 @@ class ModuleState:
                 if type(value) in (Tensor, DTensor) and is_state(value):
                     self._tensors.setdefault(id(value), _Copy(value)).places.append((place, key))
             elif is_generator(value):
-                self._generators.append((value, GENERATORS[type(value)][0](value)))
+                self._generators.append((value, generator_state(value)))
                 if not name.startswith(PRIVATE):
                     self._owned[name, path, key] = self._generators[-1]
             elif name == PRIVATE:  # where lists are logs, and helper objects are followed by name
@@ -137,7 +136,7 @@ class ModuleState:
                 self._add(_inside(place, key), value, depth)
 
     def _add(self, place: tuple[str, str], value: Any, depth: int) -> None:
-        table = self._tables[place] = value if isinstance(value, CONTAINERS) else attributes_of(value)
+        table = self._tables[place] = table_of(value)
         if place[1] in STRUCTURE:
             return
         first = self._holders.setdefault(id(value), place)
@@ -213,14 +212,14 @@ class ModuleState:
         A rank may run several stages, and each leaves the others' at the start.
         """
         for place, (generator, first) in enumerate(self._generators):
-            if not same_state(now := GENERATORS[type(generator)][0](generator), first):
+            if not same_state(now := generator_state(generator), first):
                 self._ended[place] = generator, now
         for values in self._fixed:
             values[2] = values[0].where((values[0] != values[1]).any(), values[2])
 
     def moved_generators(self) -> Changes:
         """The states of the modules' generators that the step has drawn from. Blocks of two stages may share one."""
-        states = {slot: GENERATORS[type(each)][0](each) for slot, (each, _) in self._owned.items()}
+        states = {slot: generator_state(each) for slot, (each, _) in self._owned.items()}
         return {slot: now for slot, now in states.items() if not same_state(now, self._owned[slot][1])}
 
     def move_generators(self, states: Changes) -> None:
@@ -385,7 +384,15 @@ def is_generator(value: Any) -> bool:
     """An array that is no data counts as one, since it is saved and set back in the same way."""
     if type(value) is np.ndarray:
         return value.size <= LARGEST_ARRAY and value.flags.writeable
-    return type(value) in GENERATORS
+    return type(value) in _GENERATORS
+
+
+def generator_state(generator: Any) -> Any:
+    return _GENERATORS[type(generator)][0](generator)
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    _GENERATORS[type(generator)][1](generator, state)
 
 
 def is_state(tensor: Any) -> bool:
@@ -403,4 +410,4 @@ def _inside(place: tuple[str, str], key: Any) -> tuple[str, str]:
 
 def _set_generators(states: list[tuple[Any, Any]]) -> None:
     for generator, state in states:
-        GENERATORS[type(generator)][1](generator, state)
+        set_generator_state(generator, state)

@@ -12,7 +12,14 @@ from shardwise._torch.saving import write_count
 from shardwise.runtime.rank_state import same_state
 from shardwise.tensor.dtensor import DTensor, wrap
 from shardwise.training.microbatching.captured import LARGEST_ARRAY, LARGEST_TABLE, table_of
-from shardwise.training.microbatching.module_state import DEEPEST, GENERATORS, INERT, is_generator, is_state
+from shardwise.training.microbatching.module_state import (
+    DEEPEST,
+    INERT,
+    generator_state,
+    is_generator,
+    is_state,
+    set_generator_state,
+)
 from shardwise.training.microbatching.tables import contents_of, hold_the_same, items_of, refill
 
 _NOT_STATE = frozenset(vars(nn.Module()))
@@ -118,7 +125,7 @@ def _contents_with(function: Callable[[Tensor], Tensor], table: Any) -> Any:
 
 def _state_of(value: Any) -> Any:
     """That of a tensor includes its memory, which a resize or an assignment to `.data` may exchange."""
-    return (value.data, value.clone()) if type(value) is Tensor else GENERATORS[type(value)][0](value)
+    return (value.data, value.clone()) if type(value) is Tensor else generator_state(value)
 
 
 def _set_states(states: Iterable[tuple[Any, Any]]) -> None:
@@ -126,7 +133,7 @@ def _set_states(states: Iterable[tuple[Any, Any]]) -> None:
         if type(value) is Tensor:
             value.data = state[0].copy_(state[1])
         else:
-            GENERATORS[type(value)][1](value, state)
+            set_generator_state(value, state)
 
 
 def _set_tables(tables: Iterable[tuple[Any, Any]]) -> None:

@@ -42,7 +42,7 @@ class Containers:
         for name, module in modules.items():
             self._add((name,), module, vars(module))
             for key, value in vars(module).items():
-                if key not in _NOT_STATE and type(value) not in INERT:
+                if key not in _NOT_STATE:
                     self._explore_state((name, key), value)
         self._explore((), (recorded_outputs(), *args, *kwargs.values()))
 
@@ -53,13 +53,12 @@ class Containers:
 
     def _explore_state(self, path: Path, value: Any) -> None:
         """Only what a step sets back before each forward, which leaves out data and the objects of libraries."""
-        table = table_of(value)
+        table = None if type(value) in INERT else table_of(value)
         if table is not None and id(value) not in self.paths and (len(path) == 2 or len(table) <= LARGEST_TABLE):
             if not isinstance(value, tuple):
                 self._add(path, value, table)
-            for key, child in items_of(table) if table and len(path) <= DEEPEST else ():
-                if type(child) not in INERT:
-                    self._explore_state((*path, key), child)
+            for key, child in items_of(table) if len(path) <= DEEPEST else ():
+                self._explore_state((*path, key), child)
 
     def _explore(self, path: Path, value: Any) -> None:
         if type(value) in INERT or isinstance(value, Tensor) or callable(value) or id(value) in self.paths:
